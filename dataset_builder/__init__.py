@@ -1,0 +1,1 @@
+"""Turns questions, clinical tables and reports into a dataset folder."""

@@ -1,0 +1,1 @@
+"""Training, cross-validation, scoring and the report."""

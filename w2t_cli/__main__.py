@@ -1,0 +1,3 @@
+from w2t_cli.main import main
+
+main()

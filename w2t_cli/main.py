@@ -1,0 +1,22 @@
+"""Gathers the commands. Each module imports its heavy libraries inside its commands, so `--help` stays quick."""
+
+import typer
+
+from w2t_cli import datasets, flows, inference, scoring, slides
+from w2t_cli.errors import plain_errors
+
+app = typer.Typer(
+    help="Ask questions of whole-slide pathology images. Research use only.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for module in (flows, slides, inference, scoring):
+    app.add_typer(module.app)
+app.add_typer(datasets.app, name="dataset")
+
+
+def main() -> None:
+    with plain_errors():
+        app(prog_name="w2t")
