@@ -110,7 +110,7 @@ def _read(path: Path, *, captions: bool) -> list[Pair]:
         raise error(f"{path} has no {needed}. Its keys or columns are: {', '.join(keys)}.")
     # 'B' can be an option's text, too. In a table whose answers are all letters, it is a letter.
     closed = [record for _, record in records if is_table and len(_options(record)) > 1]
-    lettered = all(len(record[columns["answer"]]) <= 1 for record in closed) and is_table
+    lettered = bool(closed) and all(len(record[columns["answer"]]) <= 1 for record in closed)
     pairs = []
     for place, record in records:
         try:
@@ -214,10 +214,12 @@ def _to_pair(record: Mapping[str, Any], source: str, *, captions: bool, lettered
         return value
 
     answer = get("answer")
-    options = [] if captions else _choices(record.get(columns["choices"])) or _options(record)
-    if (lettered and _options(record)) or (isinstance(record.get(columns["choices"]), dict) and answer not in options):
-        letters = record[columns["choices"]] if isinstance(record.get(columns["choices"]), dict) else ascii_lowercase
-        answer = dict(zip(map(str.lower, letters), options, strict=False)).get(answer.lower()) or answer
+    listed = record.get(columns["choices"])
+    options = [] if captions else _choices(listed) or _options(record)
+    # A letter is resolved here if its meaning would be lost with the options' own keys, or with a gap among them.
+    if lettered or (answer not in options and (isinstance(listed, dict) or not all(options))):
+        letters = map(str.lower, listed) if isinstance(listed, dict) else ascii_lowercase
+        answer = dict(zip(letters, options, strict=False)).get(answer.lower(), answer)
     return Pair(
         id=get("id"),
         question=get("question"),

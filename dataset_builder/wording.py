@@ -42,6 +42,9 @@ class Knowledge:
     def task_named(self, subject: str) -> str | None:
         return self._names.get(column_key(subject))
 
+    def about(self, name: str) -> Field:
+        return self.tasks.get(self.task_named(name) or name, Field())
+
     @cached_property
     def _names(self) -> dict[str, str]:
         aliases = {column_key(alias): name for name, known in self.tasks.items() for alias in known.aliases}
@@ -59,19 +62,18 @@ def load_knowledge(path: str | Path | None = None) -> Knowledge:
     if path is None:
         return ours
     theirs, tasks = _read(Path(path)), dict(ours.tasks)
-    given = {ours.task_named(name) or name: known for name, known in theirs.tasks.items()}
-    for name, known in given.items():
-        base = tasks.get(name, Field())
+    for name, known in theirs.tasks.items():
+        base = ours.about(name)
         changes = {key: value for key, value in vars(known).items() if value}
         if known.classes:
             changes.setdefault("excluded", [])
-        tasks[name] = replace(base, **changes | {"aliases": base.aliases + known.aliases})
+        tasks[name] = replace(base, **changes | {"aliases": base.aliases * (name in ours.tasks) + known.aliases})
     return Knowledge(
         templates=list(dict.fromkeys(ours.templates + theirs.templates)),
         positive_answers=theirs.positive_answers + ours.positive_answers,
         excluded_answers=theirs.excluded_answers + ours.excluded_answers,
         tasks=tasks,
-        given=given,
+        given=theirs.tasks,
     )
 
 

@@ -25,10 +25,6 @@ _FORMULA = re.compile(r"(?![+-]?[\d.]+(e[+-]?\d+)?$)'*[=+\-@]")
 Row = tuple[int, list[str]]
 
 
-class MissingColumnError(ValueError):
-    """The table is readable, but lacks a required column."""
-
-
 def column_key(name: str) -> str:
     """'Patient ID ', 'patient-id' and 'PATIENT_ID' are all 'patient_id'."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
@@ -53,14 +49,13 @@ def read_text(path: str | Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8' or .xlsx).") from None
 
 
-def read_table(path: str | Path, *, required: Sequence[str | tuple[str, ...]] = ()) -> pd.DataFrame:
+def read_table(path: str | Path, *, required: Sequence[str] = ()) -> pd.DataFrame:
     """Read stripped strings, with columns named by `column_key` and indexed by line number.
 
     Titles, comments and blank rows are skipped. A repeated column becomes `name_2`, an unnamed one `column_3`.
-    A tuple in `required` lists alternatives.
     """
     path = Path(path)
-    wanted = [list(map(column_key, [names] if isinstance(names, str) else names)) for names in required]
+    wanted = [column_key(name) for name in required]
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise ValueError(f"{path} is in a format that w2t does not read. Save it as .xlsx or CSV.")
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
@@ -82,8 +77,8 @@ def read_table(path: str | Path, *, required: Sequence[str | tuple[str, ...]] = 
         [_pad(cells, width) for _, cells in body], [line for line, _ in body], _unique_names(header), dtype=object
     )
     table = table[[name for name, given in zip(table, header, strict=True) if given or table[name].any()]]
-    if missing := [" or ".join(names) for names in wanted if not any(name in table for name in names)]:
-        raise MissingColumnError(f"{path} has no column {', '.join(missing)}. Its columns are: {', '.join(table)}.")
+    if missing := [name for name in wanted if name not in table]:
+        raise ValueError(f"{path} has no column {', '.join(missing)}. Its columns are: {', '.join(table)}.")
     return table
 
 
@@ -111,12 +106,12 @@ def _is_description(rows: list[Row]) -> bool:
     return all(cells[0].startswith("#") for _, cells in rows)
 
 
-def _find_header(rows: list[Row], wanted: Sequence[list[str]] = ()) -> int:
+def _find_header(rows: list[Row], wanted: Sequence[str] = ()) -> int:
     """The first row that reaches as far right as the data does, and is neither a title nor a comment."""
     extents = [_extent(cells) for _, cells in rows]
     width = sorted(extents)[len(extents) * 3 // 4]
     for index, (_, cells) in enumerate(rows):
-        named = wanted and all(set(names) & set(map(column_key, cells)) for names in wanted)
+        named = wanted and set(wanted) <= set(map(column_key, cells))
         if named and (len(wanted) > 1 or extents[index] >= width) and not _is_description(rows[index : index + 2]):
             return index
     filled = [sum(map(bool, cells)) for _, cells in rows]
