@@ -44,6 +44,8 @@ def read_clinical(
             "Survival needs both --time-column and --event-column: a time means nothing without its event."
         )
     asked = [column_key(name) for name in fields]
+    if time_column and SURVIVAL in asked:
+        asked.remove(SURVIVAL)
     values: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     follow_ups: dict[str, list[FollowUp]] = {}
     found: set[str] = set()
@@ -69,8 +71,6 @@ def read_clinical(
             raise ValueError(f"{path}, {error}") from None
         for line, follow_up in rows.items():
             follow_ups[ids[line]].append(follow_up)
-    if time_column:
-        found.add(SURVIVAL)
     if missing := [name for name in (*asked, time_column, event_column) if name and name not in found]:
         raise ValueError(f"No table has the column {', '.join(missing)}. The columns are: {', '.join(all_columns)}.")
     if not found:
@@ -80,11 +80,12 @@ def read_clinical(
         )
     answers = {name: _settle(name, by_patient, note) for name, by_patient in values.items()}
     survival = _settle_survival(follow_ups, note)
-    wants_status = not time_column and (not asked or VITAL_STATUS in asked) and VITAL_STATUS not in answers
-    if wants_status:
-        answers[VITAL_STATUS] = {
-            p: "Dead" if event else "Alive" for p, (_, event) in survival.items() if event is not None
-        }
+    if not time_column and (not asked or VITAL_STATUS in asked):
+        statuses = {True: "Dead", False: "Alive"}
+        derived = {patient: statuses[event] for patient, (_, event) in survival.items() if event is not None}
+        answers[VITAL_STATUS] = answers.get(VITAL_STATUS, {}) | derived
+    if not time_column and asked and SURVIVAL not in asked:
+        survival = dict.fromkeys(survival, FollowUp(None, None))
     return {
         patient: ClinicalRecord({name: known[patient] for name, known in answers.items() if patient in known}, *outcome)
         for patient, outcome in survival.items()
