@@ -1,0 +1,73 @@
+"""A patch encoder, ready to run on this machine."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from w2t_hf.bags import Provenance, canonical_encoder
+from w2t_hf.bags.encoder_table import EncoderSpec
+
+MIN_COSINE = 0.999
+
+
+class Encoder:
+    def __init__(self, network: torch.nn.Module, spec: EncoderSpec, device: torch.device) -> None:
+        from w2t_hf.slides.speedups import speed_up
+
+        self.spec, self.device, self.half = spec, device, _half_precision(device)
+        self.network = speed_up(network.requires_grad_(False)).to(device)
+        steps = spec.preprocessing
+        self._mean, self._std = (255 * torch.tensor(v, device=device).view(3, 1, 1) for v in (steps.mean, steps.std))
+        # On a CPU, small batches keep each layer's output in the cache.
+        self.batch_size = max(1, (4 if device.type == "cpu" else 128) * 256**2 // max(steps.size, 256) ** 2)
+
+    def provenance(self, *, mpp: float, patch_size: int | None = None) -> Provenance:
+        spec = self.spec
+        patch_size = spec.patch_size if patch_size is None else patch_size
+        if not (0.05 <= mpp <= 64 and 16 <= patch_size <= 4096):
+            raise ValueError(f"--mpp must be 0.05 to 64 and --patch-size 16 to 4096, not {mpp} and {patch_size}.")
+        return Provenance(spec.id, mpp, patch_size, spec.pooling, str(spec.preprocessing))
+
+    def prepare(self, patches: np.ndarray) -> torch.Tensor:
+        """(N, H, W, 3) bytes at the network's size. They stay bytes until they are on the device."""
+        pixels, steps = torch.from_numpy(patches).permute(0, 3, 1, 2), self.spec.preprocessing
+        if pixels.shape[-1] != steps.size:
+            pixels = torch.nn.functional.interpolate(pixels, steps.size, mode=steps.interpolation, antialias=True)
+        return pixels.pin_memory() if self.device.type == "cuda" else pixels
+
+    @torch.no_grad()
+    def __call__(self, pixels: torch.Tensor, *, half: bool = False) -> torch.Tensor:
+        inputs = pixels.to(self.device, non_blocking=True).float().sub_(self._mean).div_(self._std)
+        with torch.autocast(self.device.type, self.half, enabled=half):
+            features = self.network(inputs).float().cpu()
+        return self(pixels) if half and not features.isfinite().all() else features
+
+    def half_holds(self, pixels: torch.Tensor) -> bool:
+        """Whether the hardware has half precision, and it leaves the features of these patches as they are."""
+        return bool(self.half and torch.cosine_similarity(self(pixels), self(pixels, half=True)).min() >= MIN_COSINE)
+
+
+def load_encoder(name: str | Path, *, weights: str | Path | None = None) -> Encoder:
+    """An encoder by its name in the table, Hub id or folder, loaded once for each process."""
+    weights = weights or os.environ.get("W2T_WEIGHTS")
+    return _load(str(name), canonical_encoder(name), Path(weights).expanduser() if weights else None)
+
+
+@lru_cache(maxsize=2)
+def _load(name: str, encoder_id: str, weights: Path | None) -> Encoder:
+    """`encoder_id` is in the key because it changes when a folder's weights do."""
+    from w2t_hf.slides.networks import load_network
+
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return Encoder(*load_network(name, weights), device)
+
+
+def _half_precision(device: torch.device) -> torch.dtype | None:
+    if device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
