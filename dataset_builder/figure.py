@@ -1,7 +1,6 @@
 """The card's overview, after Figure 2 of the WSI-VQA paper: entities, question types and coverage."""
 
 import re
-import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,7 @@ _YES_NO = {"is", "are", "was", "were", "do", "does", "did", "has", "have", "had"
 _REQUESTS = {"please", "can", "could", "tell", "report", "determine", "estimate", "predict", "identify", "describe"}
 _QUESTION_WORDS = {"what", "which", "where", "how", "why", "when", "who"}
 _MOST_BARS = 12
-_SMALLEST_SLICE = 0.02
+_SMALLEST_SLICE = 0.011
 
 
 def question_type(question: str) -> str:
@@ -57,10 +56,10 @@ def draw_overview(path: Path, pairs: Sequence[Pair], *, synthetic: bool) -> None
     for question, count in Counter(pair.question for pair in pairs).items():
         types[question_type(question) if question else "caption"] += count
     covered = {name.replace("_", " "): len({pair.id for pair in own}) for name, own in group_by_task(pairs).items()}
-    with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
+    with rc_context({"text.parse_math": False, "font.size": 8.5}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(12, 5.5))
-        _draw_rings(figure.add_axes((0.02, 0.03, 0.54, 0.88)), count_entities(pairs))
+        figure = Figure(figsize=(12, 6.5))
+        _draw_rings(figure.add_axes((0.01, 0.01, 0.54, 0.92)), count_entities(pairs))
         _draw_bars(figure.add_axes((0.72, 0.55, 0.26, 0.36)), "(b) Question types", types, len(pairs))
         patients = len({pair.id for pair in pairs})
         _draw_bars(figure.add_axes((0.72, 0.05, 0.26, 0.36)), "(c) Patients covered by each task", covered, patients)
@@ -70,7 +69,7 @@ def draw_overview(path: Path, pairs: Sequence[Pair], *, synthetic: bool) -> None
 
 
 def _short(name: str) -> str:
-    return textwrap.shorten(name, 28, placeholder="…")
+    return name if len(name) <= 24 else f"{name[:23]}…"
 
 
 def _draw_rings(axes: Axes, entities: Mapping[str, Counter[str]]) -> None:
@@ -84,7 +83,8 @@ def _draw_rings(axes: Axes, entities: Mapping[str, Counter[str]]) -> None:
             slices += [(_short(name), count, colors.to_rgba(_COLOURS[form], 0.75 - 0.3 * (rank % 2)))] if count else []
     names, counts_shown, shades = zip(*slices, strict=True)
     labels = [f"{name} {count / total:.0%}" for name, count in zip(names, counts_shown, strict=True)]
-    axes.pie(counts_shown, labels=labels, colors=shades, labeldistance=1.04, wedgeprops={"width": 0.35, "ec": "white"})
+    ring = {"width": 0.35, "ec": "white"}
+    axes.pie(counts_shown, labels=labels, colors=shades, labeldistance=1.04, rotatelabels=True, wedgeprops=ring)
     axes.pie(
         list(sizes.values()),
         labels=[f"{form}\n{size:,}" for form, size in sizes.items()],
@@ -94,7 +94,7 @@ def _draw_rings(axes: Axes, entities: Mapping[str, Counter[str]]) -> None:
         wedgeprops={"ec": "white"} if len(sizes) > 1 else None,
         textprops={"color": "white", "ha": "center", "weight": "bold"},
     )
-    axes.set_title("(a) Entities")
+    axes.set(title="(a) Entities", xlim=(-2, 2), ylim=(-2, 2))
 
 
 def _draw_bars(axes: Axes, title: str, counts: Mapping[str, int], total: int) -> None:

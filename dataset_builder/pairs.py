@@ -86,6 +86,11 @@ def read_sources(paths: Iterable[str | Path]) -> tuple[dict[Path, list[Pair]], l
                 found[file.resolve()] = read_pairs(file)
             except NotQuestionsError:
                 skipped.append(file)
+            except ValueError:
+                # A .txt file may be prose, which is no table at all.
+                if file.suffix.lower() != ".txt":
+                    raise
+                skipped.append(file)
         if not any(file.resolve() in found for file in files):
             raise ValueError(f"{path} holds no JSON, JSON Lines, CSV or xlsx file with Id, Question and Answer.")
     return found, skipped
@@ -108,6 +113,9 @@ def _read(path: Path, *, captions: bool) -> list[Pair]:
         # Half of a question file is a mistake to report, even in a folder of other things.
         error = ValueError if columns["question"] or find_column(keys, "answer") else NotQuestionsError
         raise error(f"{path} has no {needed}. Its keys or columns are: {', '.join(keys)}.")
+    for name in (columns["id"], columns["question"], columns["answer"]) if is_table else ():
+        if f"{name}_2" in keys and any(record[name] != record[f"{name}_2"] for _, record in records):
+            raise ValueError(f"{path} has two columns named {name}. Remove or rename one.")
     # 'B' can be an option's text, too. In a table whose answers are all letters, it is a letter.
     closed = [record for _, record in records if is_table and len(_options(record)) > 1]
     lettered = bool(closed) and all(len(record[columns["answer"]]) <= 1 for record in closed)
@@ -124,12 +132,15 @@ def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """A list, an object that wraps one, or one object after another."""
     text, values, position = read_text(path), [], 0
     # Numbers stay as they were written: a grade of 1.10 is not 1.1.
-    decoder, start = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None), re.compile(r"\S")
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object)
+    start = re.compile(r"\S")
     while found := start.search(text, position):
         try:
             value, position = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}).") from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
         if isinstance(value, dict) and "answer" not in map(_key, value):
             lists = [item for item in value.values() if item and isinstance(item, list) and isinstance(item[0], dict)]
             value = lists[0] if len(lists) == 1 else value
@@ -139,6 +150,14 @@ def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             error_type = ValueError if any(isinstance(other, dict) for other in values) else NotQuestionsError
             raise error_type(f"{path}, pair {number}: expected an object with Id, Question and Answer.")
         yield f"pair {number}", {_key(key): item for key, item in value.items()}
+
+
+def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in items:
+        if record.setdefault(key, value) != value:
+            raise ValueError(f"an object has {key} twice: {record[key]!r} and {value!r}. Keep one.")
+    return record
 
 
 _key = cache(column_key)

@@ -9,7 +9,7 @@ from functools import cache
 from dataset_builder.answers import answer_key
 from dataset_builder.changes import Changes
 from dataset_builder.pairs import Pair
-from dataset_builder.survival import OVERALL
+from dataset_builder.survival import OVERALL, is_survival
 from dataset_builder.wording import Knowledge, wordings
 from w2t_hf.tables import column_key
 from w2t_hf.tasks import Task, TaskKind
@@ -46,7 +46,8 @@ def _merge_aliases(pairs: list[Pair], fixed: set[str], knowledge: Knowledge) -> 
     groups, renamed = group_by_task(pairs), {}
     for name in sorted(groups):
         target = knowledge.task_named(name)
-        if target not in (None, name) and (name not in fixed or target == OVERALL):
+        joins = is_survival(name, groups[name], knowledge) if target == OVERALL else name not in fixed
+        if target and target != name and joins:
             answers = {pair.id: answer_key(pair.answer) for pair in groups.get(target, [])}
             if all(answers.get(p.id, answer_key(p.answer)) == answer_key(p.answer) for p in groups[name]):
                 groups.setdefault(target, []).extend(groups[name])
@@ -131,8 +132,11 @@ def _classes(name: str, counts: Counter[str], knowledge: Knowledge) -> list[str]
 
 def _positive(name: str, classes: list[str], counts: Counter[str], knowledge: Knowledge) -> str | None:
     keys, given = {answer_key(answer): answer for answer in classes}, knowledge.given.get(name)
-    if known := keys.get(answer_key(knowledge.about(name).positive or "")):
-        return known
+    known = knowledge.about(name)
+    # A built-in positive class goes with the built-in classes.
+    applies = given or not known.classes or set(keys) <= set(map(answer_key, known.classes))
+    if applies and (positive := keys.get(answer_key(known.positive or ""))):
+        return positive
     if given and given.positive:
         raise ValueError(f"--tasks makes {given.positive!r} positive in {name}. Its classes are: {', '.join(classes)}.")
     if len(classes) != 2:
@@ -150,11 +154,12 @@ def _questions(groups: dict[str, list[Pair]], knowledge: Knowledge) -> dict[str,
     for name, group in groups.items():
         seen = _by_frequency(pair.question for pair in group)
         subjects = _by_frequency(pair.subject for pair in group if pair.subject)
-        aliases = knowledge.about(name).aliases
+        known = knowledge.about(name)
         # A task that is named after its whole question has no subject to put in a template.
         spare = [] if subjects or name in map(column_key, seen) else [name]
         own[name] = [*(text for subject in subjects for text in wordings(subject, knowledge)), *seen]
-        borrowed[name] = [text for subject in (*aliases, *spare) for text in wordings(subject, knowledge)]
+        borrowed[name] = [text for subject in (*known.aliases, *spare) for text in wordings(subject, knowledge)]
+        borrowed[name] += known.questions
     owners = {column_key(text): name for table in (borrowed, own) for name in table for text in table[name]}
     return {
         name: list(dict.fromkeys(own[name] + [text for text in borrowed[name] if owners[column_key(text)] == name]))

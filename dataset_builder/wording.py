@@ -18,6 +18,7 @@ class Field:
 
     kind: str | None = None
     aliases: list[str] = field(default_factory=list)
+    questions: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     positive: str | None = None
     excluded: list[str] = field(default_factory=list)
@@ -67,7 +68,10 @@ def load_knowledge(path: str | Path | None = None) -> Knowledge:
         changes = {key: value for key, value in vars(known).items() if value}
         if known.classes:
             changes.setdefault("excluded", [])
-        tasks[name] = replace(base, **changes | {"aliases": base.aliases * (name in ours.tasks) + known.aliases})
+        # A task named by one of our aliases shares that field's classes, but its name stays its own.
+        inherited = base if name in ours.tasks else Field()
+        changes |= {"aliases": inherited.aliases + known.aliases, "questions": inherited.questions + known.questions}
+        tasks[name] = replace(base, **changes)
     return Knowledge(
         templates=list(dict.fromkeys(ours.templates + theirs.templates)),
         positive_answers=theirs.positive_answers + ours.positive_answers,
@@ -95,7 +99,7 @@ def _read(path: Path) -> Knowledge:
         raise ValueError(f"{path} is not TOML: {error}.") from None
     _check(data, {"templates": list, "positive_answers": list, "excluded_answers": list, "tasks": dict}, str(path))
     shape = dict.fromkeys(("kind", "positive", "event_task"), str) | dict.fromkeys(
-        ("aliases", "classes", "excluded"), list
+        ("aliases", "questions", "classes", "excluded"), list
     )
     tasks = {}
     for name, table in data.pop("tasks", {}).items():

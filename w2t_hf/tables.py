@@ -112,7 +112,7 @@ def _find_header(rows: list[Row], wanted: Sequence[str] = ()) -> int:
     width = sorted(extents)[len(extents) * 3 // 4]
     for index, (_, cells) in enumerate(rows):
         named = wanted and set(wanted) <= set(map(column_key, cells))
-        if named and (len(wanted) > 1 or extents[index] >= width) and not _is_description(rows[index : index + 2]):
+        if named and extents[index] >= min(2, width) and not _is_description(rows[index : index + 2]):
             return index
     filled = [sum(map(bool, cells)) for _, cells in rows]
     wide = [index for index in range(len(rows)) if extents[index] >= width and filled[index] > max(filled) / 2]
