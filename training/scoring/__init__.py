@@ -1,0 +1,1 @@
+"""From answers to a report: figures, controls, intervals and pages."""

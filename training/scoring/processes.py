@@ -1,0 +1,38 @@
+"""Shares work among the processes of `accelerate launch`. A single process imports none of that."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _state() -> Any:
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return None
+    import torch
+    from accelerate import PartialState
+
+    return PartialState(cpu=not torch.cuda.is_available())
+
+
+def is_main() -> bool:
+    return (state := _state()) is None or state.is_main_process
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    """Each item goes to exactly one process. No share is padded."""
+    return items if (state := _state()) is None else items[state.process_index :: state.num_processes]
+
+
+def gather(items: list[T]) -> list[T]:
+    """Every process's items, in every process. It waits for them all."""
+    if _state() is None:
+        return items
+    from accelerate.utils import gather_object
+
+    return gather_object(items)
+
+
+def wait_for_everyone() -> None:
+    gather([None])

@@ -1,0 +1,45 @@
+"""What a report is made from: the questions, and each system's answers to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from w2t_hf.tasks import Task
+
+# A dataset row, with `fold` under cross-validation.
+Row = dict[str, Any]
+# `prediction`, and where they apply `generated`, `probabilities` and `risk`.
+Answer = dict[str, Any]
+# One answer a row, or None where the system does not take that kind of question.
+Run = Sequence[Answer | None]
+# One run a seed, or the reason why there is none.
+System = Sequence[Run] | str
+
+
+@dataclass(frozen=True)
+class Study:
+    rows: list[Row]
+    tasks: dict[str, Task]
+    model: Sequence[Run]
+    controls: dict[str, System]
+    # The `about` of metrics.json starts from this: `model`, `dataset`, `synthetic`, `design` and `notes`.
+    about: dict[str, Any]
+    compared: dict[str, System] = field(default_factory=dict)
+    seeds: Sequence[int] = ()
+
+
+def folds_of(rows: Sequence[Row]) -> list[str]:
+    return [str(row.get("fold")) for row in rows]
+
+
+def column(records: Sequence[dict[str, Any]], key: str) -> list[Any]:
+    return [record.get(key) for record in records]
+
+
+def answered(runs: Sequence[Run], positions: Sequence[int]) -> list[int]:
+    """Those of `positions` that every run answers."""
+    return [at for at in positions if all(run[at] is not None for run in runs)]
+
+
+def select(records: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    return [records[at] for at in positions]

@@ -1,0 +1,74 @@
+"""Lays metrics.json out as rows and columns, for the terminal and the report alike."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from training.scoring.bootstrap import Figure
+from training.scoring.controls import DESCRIPTIONS
+
+HEADLINE = {"Accuracy", "AUROC", "C-index", "BLEU-4", "METEOR", "ROUGE-L", "Fact_ent"}
+_LOWER_IS_BETTER = {"Calibration error"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    figure: Figure
+    gain: Figure | None = None
+    # "better" or "worse" when the paired interval of the model's gain excludes zero.
+    verdict: str = ""
+
+
+@dataclass(frozen=True)
+class Line:
+    section: dict[str, Any]
+    label: str
+    cells: list[Cell]
+
+
+def title(system: str) -> str:
+    return DESCRIPTIONS[system][0] if system in DESCRIPTIONS else system
+
+
+def present(systems: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {name: figures for name, figures in systems.items() if "absent" not in figures}
+
+
+def lines(
+    sections: list[dict[str, Any]], model: dict[str, Any], others: dict[str, Any], gains: dict[str, Any]
+) -> Iterator[Line]:
+    """A line for each figure, with the model's cell and then one for each of `others`."""
+    for section in sections:
+        for key, label in section["figures"].items():
+            cells = [_cell(figures[key], gains.get(name, {}).get(key), label) for name, figures in others.items()]
+            yield Line(section, label, [Cell(model[key]), *cells])
+
+
+def _cell(figure: Figure, gain: Figure | None, label: str) -> Cell:
+    if gain is None or gain["low"] is None:
+        return Cell(figure)
+    if gain["low"] <= 0 <= gain["high"]:
+        return Cell(figure, gain)
+    return Cell(figure, gain, "better" if (gain["low"] > 0) != (label in _LOWER_IS_BETTER) else "worse")
+
+
+def absences(shown: list[Line], systems: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """For each reason, the absent controls and the model's absent figures that it explains."""
+    reasons: dict[str, list[str]] = {}
+    for name, figures in systems.items():
+        if "absent" in figures:
+            reasons.setdefault(figures["absent"], []).append(title(name))
+    for line in shown:
+        if reason := line.cells[0].figure.get("absent"):
+            reasons.setdefault(reason, []).append(f"{line.section['title']} {line.label}")
+    return {reason: ", ".join(names) for reason, names in reasons.items()}
+
+
+def percent(value: float | None, *, sign: str = "") -> str:
+    return "-" if value is None else f"{100 * value:{sign}z.1f}"
+
+
+def span(figure: Figure, *, sign: str = "") -> str:
+    return (
+        "" if figure["low"] is None else f"{percent(figure['low'], sign=sign)} to {percent(figure['high'], sign=sign)}"
+    )
