@@ -8,6 +8,7 @@ from dataset_builder.negation import Word, read_words
 from w2t_hf.tables import read_text
 
 DEFAULT_LEXICON = Path(__file__).with_name("lexicon.txt")
+_HOW = "Write one entity a line, as: entity | synonym | synonym"
 
 
 class Mention(NamedTuple):
@@ -45,7 +46,9 @@ class Lexicon:
             if phrases and not phrases[0].startswith("#"):
                 synonyms.setdefault(phrases[0], []).extend(phrases[1:])
         if not synonyms:
-            raise ValueError(f"{path} lists no entity. Write one a line, as: entity | synonym | synonym")
+            raise ValueError(f"{path} lists no entity. {_HOW}")
+        if not any(synonyms.values()) and any(mark in entity for entity in synonyms for mark in ",;\t"):
+            raise ValueError(f"{path} parts its phrases with commas, semicolons or tabs. {_HOW}")
         return cls(synonyms)
 
     def mentions(self, text: str) -> list[Mention]:

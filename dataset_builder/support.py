@@ -9,6 +9,7 @@ from dataset_builder.negation import Word, read_words
 
 _STEM_LENGTH = 6
 _SHARE_OF_WORDS = 2 / 3
+_NUMBER_OR_STAGE = re.compile(r"([ycp]*[tnmr])?\d")
 _YES = "yes|positive|present|involved|identified|detected|seen"
 _NO = rf"no|none|negative|absent|free|clear|uninvolved|not (?:{_YES})"
 # Words that state no finding, in the form that `read_words` gives them.
@@ -60,10 +61,13 @@ class Evidence:
     def states(self, claim: Claim, negated: bool) -> bool:
         if (claim.name, negated) in self.findings:
             return True
+        if not claim.is_entity and _NUMBER_OR_STAGE.match(claim.name):  # "No metastasis (pN0)" does not deny pN0.
+            return claim.name in self.words
         # "Invasive carcinoma" is in "invasive ductal carcinoma", but "grade 3" is not in "grade 2, 3 cm".
         if claim.is_entity and (claim.is_number or not set(claim.name.split()) & self.words):
             return False
-        return all((stem, negated) in self._stems for stem in claim.stems)
+        spellings = (claim.stems, [word[:_STEM_LENGTH] for word in claim.name.split()])
+        return any(all((stem, negated) in self._stems for stem in stems) for stems in spellings)
 
     def mentions(self, claim: Claim) -> bool:
         return self.states(claim, False) or self.states(claim, True)

@@ -1,7 +1,6 @@
 """Gathers the rows of any number of clinical tables into one record a patient."""
 
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from dataset_builder.answers import answer_key
 from dataset_builder.clinical.formats import FORMATS, RULES, Format, detect_format, real_values
 from dataset_builder.clinical.survival import FollowUp, days_per_unit, merge_follow_ups, read_days, read_events
 from w2t_hf.tables import TABLE_SUFFIXES, column_key, find_column, read_table
@@ -177,15 +177,11 @@ def _settle(name: str, by_patient: dict[str, list[str]], note: Note) -> dict[str
     """One answer a patient, in the spelling that the column uses most."""
     spellings: dict[str, str] = {}
     for value, _ in Counter(value for values in by_patient.values() for value in values).most_common():
-        spellings.setdefault(_same(value), value)
-    distinct = {patient: {spellings[_same(value)] for value in values} for patient, values in by_patient.items()}
+        spellings.setdefault(answer_key(value), value)
+    distinct = {patient: {spellings[answer_key(value)] for value in values} for patient, values in by_patient.items()}
     if torn := [patient for patient, values in distinct.items() if len(values) > 1]:
         note(f"{name}: left out for {len(torn)} patients whose rows disagree: {name_some(torn)}.")
     return {patient: values.pop() for patient, values in distinct.items() if len(values) == 1}
-
-
-def _same(value: str) -> str:
-    return re.sub(r"(?<=\d)[.,]0$", "", value.casefold())
 
 
 def _settle_survival(follow_ups: dict[str, list[FollowUp]], note: Note) -> dict[str, FollowUp]:

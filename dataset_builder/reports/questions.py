@@ -32,7 +32,7 @@ def _ask(report: Source, model: LanguageModel, count: int) -> tuple[list[Pair], 
 
     settings = PROMPTS["questions"]
     example = (settings["example_report"], format_reply(settings["example_questions"][:count]))
-    rejects = []
+    rejects: list[Reject] = []
     for attempt in range(_ATTEMPTS):
         try:
             messages = conversation(settings["instruction"].format(count=count), [example], report.text)

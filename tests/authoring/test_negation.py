@@ -43,6 +43,9 @@ def test_a_users_lexicon_replaces_ours(tmp_path):
     path = tmp_path / "mine.txt"
     path.write_text("\ufeff# kidney\r\ncrescent | crescentic lesion\r\n\r\n", encoding="utf-8")
     assert Lexicon.load(path).findings("No crescentic lesions. Necrosis.") == {("crescent", True)}
+    path.write_text("crescent;crescentic lesion")
+    with pytest.raises(ValueError, match="semicolons"):
+        Lexicon.load(path)
     path.write_text("a | shared\nb | Shared")
     with pytest.raises(ValueError, match="both 'a' and 'b'"):
         Lexicon.load(path)
