@@ -26,7 +26,7 @@ def write_card(folder: Path, report: BuildReport, pairs: Sequence[Pair]) -> None
         report=report,
         dataset=report.dataset,
         origins=origins,
-        model_written=sum(count for origin, count in origins if re.search(r"\bmodel\b", origin)),
+        model_written=sum(count for origin, count in origins if "model-written" in origin),
         figure=FIGURE_FILE,
         changes_file=CHANGES_FILE,
     )

@@ -58,7 +58,7 @@ def draw_overview(path: Path, pairs: Sequence[Pair], *, synthetic: bool) -> None
     covered = {name.replace("_", " "): len({pair.id for pair in own}) for name, own in group_by_task(pairs).items()}
     with rc_context({"text.parse_math": False, "font.size": 8.5}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(12, 6.5))
+        figure = Figure(figsize=(13, 7.8))
         _draw_rings(figure.add_axes((0.01, 0.01, 0.54, 0.92)), count_entities(pairs))
         _draw_bars(figure.add_axes((0.72, 0.55, 0.26, 0.36)), "(b) Question types", types, len(pairs))
         patients = len({pair.id for pair in pairs})
@@ -94,7 +94,7 @@ def _draw_rings(axes: Axes, entities: Mapping[str, Counter[str]]) -> None:
         wedgeprops={"ec": "white"} if len(sizes) > 1 else None,
         textprops={"color": "white", "ha": "center", "weight": "bold"},
     )
-    axes.set(title="(a) Entities", xlim=(-2, 2), ylim=(-2, 2))
+    axes.set(title="(a) Entities", xlim=(-2.35, 2.35), ylim=(-2.35, 2.35))
 
 
 def _draw_bars(axes: Axes, title: str, counts: Mapping[str, int], total: int) -> None:

@@ -19,8 +19,9 @@ _EVENTS = {
     **dict.fromkeys(("1", "1_0", "true", "yes", "dead", "deceased"), True),
     **dict.fromkeys(("0", "0_0", "false", "no", "alive", "living", "censored"), False),
 }
-# SlideBench's ID is a row number, so a column that says slide or patient comes first.
-_ID_COLUMNS = (*SLIDE_COLUMNS[:3], *PATIENT_COLUMNS[:3], "id", *SLIDE_COLUMNS[3:], *PATIENT_COLUMNS[3:])
+# A patient column comes first: to pass it over would let one patient's slides straddle splits.
+# SlideBench's ID is a row number, so a slide column comes next.
+_ID_COLUMNS = (*PATIENT_COLUMNS[:3], *SLIDE_COLUMNS[:3], "id", *SLIDE_COLUMNS[3:], *PATIENT_COLUMNS[3:])
 
 
 class NotQuestionsError(ValueError):
@@ -106,6 +107,9 @@ def _read(path: Path, *, captions: bool) -> list[Pair]:
         path.stat()
         raise NotQuestionsError(f"{path} is not a file of questions. Use .json, .jsonl, .csv, .tsv or .xlsx.")
     keys = tuple(dict.fromkeys(key for _, record in records for key in record))
+    # A review sheet lies beside the pairs that it judges, and would bring back the ones that were turned down.
+    if {"verdict", "corrected_answer"} <= set(keys):
+        raise NotQuestionsError(f"{path} is a review sheet. Apply it with `w2t dataset apply-review`.")
     columns = _columns(keys, captions)
     missing = [name.title() for name in ("id", "question", "answer")[:: 1 + captions] if not columns[name]]
     if records and missing:

@@ -64,14 +64,16 @@ def read_manifest(path: str | Path) -> dict[str, Identity]:
     site = find_column(table, "site", "hospital", "centre", "center")
     manifest: dict[str, Identity] = {}
     spellings: dict[str, str] = {}
+    sites: dict[str, str] = {}
     for line, row in table.to_dict("index").items():
         if not row[slide] or not row[patient]:
             raise ValueError(f"{path}, line {line}: the slide or the patient is empty. Fill it in, or remove the row.")
         if (split := row.get("split")) and not split_name(split):
             raise ValueError(f"{path}, line {line}: {split!r} is not a split. Use train, validation or test.")
-        # 'p1' and 'P1' as two patients could sit on both sides of a split.
+        # 'p1' and 'P1', or 'Oslo' and 'OSLO', could sit on both sides of a split.
         patient_id = barcode_patient(row[patient]) or spellings.setdefault(row[patient].casefold(), row[patient])
-        identity = Identity(patient_id, row.get(site) or site_of(patient_id), split_name(split or ""))
+        hospital = sites.setdefault(column_key(row[site]), row[site]) if site else None
+        identity = Identity(patient_id, hospital or site_of(patient_id), split_name(split or ""))
         if manifest.setdefault(slide_key(row[slide]), identity) != identity:
             raise ValueError(f"{path}, line {line}: slide {row[slide]} is listed twice, differently. Keep one row.")
     return manifest

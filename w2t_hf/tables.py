@@ -38,8 +38,9 @@ def find_column(columns: Iterable[str], *names: str) -> str | None:
 
 
 def clean_text(text: str) -> str:
-    text = text.replace("\u200b", "").replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text).strip()
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.replace("\u200b", "").replace("\ufeff", "").replace("\xa0", " "))
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def read_text(path: str | Path) -> str:
@@ -199,7 +200,7 @@ def write_table(path: str | Path, rows: Iterable[Mapping[str, Any]], *, columns:
     """Write xlsx, TSV or CSV, by suffix. `columns` come first, and give an empty table its header."""
     path, rows = Path(path), list(rows)
     names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
-    cells = [names, *([row.get(name) for name in names] for row in rows)]
+    cells: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     with atomic_file(path) as partial:
         if path.suffix.lower() == ".xlsx":
             _write_workbook(partial, cells)

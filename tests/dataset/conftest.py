@@ -25,13 +25,12 @@ def lab(tmp_path, monkeypatch):
         (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
         return tmp_path / name
 
-    def build(pairs, *, figure=False, **options):
+    def build(pairs, **options):
         """Without a folder of bags, each id gets a bag. Drawing takes most of a small build's time."""
         if not (tmp_path / "bags").exists():
             bags(*{pair["Id"] for pair in pairs})
         with monkeypatch.context() as patch:
-            if not figure:
-                patch.setattr("dataset_builder.card.draw_overview", lambda *_, **__: None)
+            patch.setattr("dataset_builder.card.draw_overview", lambda *_, **__: None)
             options = {"qa": [write("qa.json", pairs)] if pairs else [], "out": tmp_path / "wsi-vqa"} | options
             return build_dataset(bags=tmp_path / "bags", **options)
 

@@ -145,6 +145,14 @@ def test_ids_that_match_nothing_are_refused(lab):
         lab.build(lab.asked("a"))
 
 
+def test_a_patient_column_is_never_passed_over(lab):
+    lab.bags("s1", "s2")
+    table = lab.write("qa.csv", "Slide,Patient,Question,Answer\ns1,P,Type?,a\ns2,P,Size?,b\n")
+    with pytest.raises(ValueError, match="--manifest"):
+        lab.build([], qa=[table])
+    assert placement(lab.build([], qa=[table], manifest=table).dataset) == {"P": "train"}
+
+
 def test_a_failed_build_keeps_the_earlier_dataset(lab):
     before = lab.build(lab.asked("ab")).dataset
     lab.bags("p2", encoder="another")
@@ -177,13 +185,13 @@ def test_other_tools_bags_are_declared_and_keep_their_size(lab):
     features = np.random.default_rng(0).normal(size=(500, 192)).astype("float16")
     (lab.root / "bags").mkdir()
     np.save("bags/p0.npy", features)
-    dataset = lab.build(lab.asked("a"), bag_encoder="hipt", mpp=0.5, synthetic=True).dataset
+    dataset = lab.build(lab.asked("a", Origin="model-written (x)"), bag_encoder="hipt", mpp=0.5, synthetic=True).dataset
     bag = dataset.load_bag(dataset.rows()[0]["bags"])
     assert (bag.provenance, bag.provenance.encoder, dataset.feature_dim) == (dataset.provenance, "hipt-4k", 192)
     assert np.array_equal(bag.features, features)
     assert Path("wsi-vqa/bags/p0.safetensors").stat().st_size < 1.1 * features.nbytes
     card = Path("wsi-vqa/README.md").read_text()
-    assert "**Synthetic.**" in card and "non-commercial" in card
+    assert "**Synthetic.**" in card and "non-commercial" in card and "1 of the questions are marked" in card
 
 
 def test_opening_names_what_is_wrong(lab):

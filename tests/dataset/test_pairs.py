@@ -90,6 +90,12 @@ def test_a_folder_may_hold_other_files(lab):
     assert read_sources([good.parent, good]) == ({good: [GRADE]}, others)
 
 
+def test_a_review_sheet_is_not_read_as_pairs(lab):
+    good = lab.write("questions/good.json", [GRADE.to_record()])
+    judged = lab.write("questions/sheet.csv", "id,question,answer,verdict,corrected_answer\n007,Age?,50,no,\n")
+    assert read_sources([good.parent]) == ({good: [GRADE]}, [judged])
+
+
 def test_captions_leave_their_prompt_behind(lab):
     path = lab.write("captions.csv", "ID,Slide,Tumor,Question,Caption\n1,s,BLCA,Describe this bladder,A carcinoma.\n")
     assert read_captions(path) == [Pair("s", "", "A carcinoma.", task="caption", label="BLCA")]

@@ -59,7 +59,7 @@ def test_the_way_a_file_was_saved_changes_nothing(
     [
         'Slide ID,Grade,Note\n007,NA,"a, b"\n010,2,\n',
         "sep=;\nSLIDE_ID;grade;note\n007;NA;a, b\n010;2\n",
-        "Our cohort;;\nExported:;today;\n\nslide-id;grade;note\n 007\xa0;NA;a, b\n;;\n010;2;\n",
+        "Our cohort;;\nExported:;today;\n\nslide-id;grade;note\n 007\xa0;NA;a,\xa0b\n;;\n010;2;\n",
         "#Slide\tGrade\tNote\n#STRING\tSTRING\tSTRING\nslide_id\tgrade\tnote\n007\tNA\ta, b\n010\t2\t\n",
         '#slide_id,grade,note\n007,NA,"a, b"\n010,2,\n',
         ',slide_id,grade,note,,\n,007,NA,"a, b",,\n,slide_id,grade,note,,\n,010,2,,,\n',
@@ -134,9 +134,11 @@ def test_real_exports_open_as_tables(real_data, name, column, count):
 
 
 def test_a_manifest_names_patients(lab):
-    manifest = read_manifest(lab.write("m.csv", "Slide;Patient;Site;Split\nC:\\scans\\A.1.svs;p1;Oslo;Val\nb;P1;;\n"))
+    manifest = read_manifest(
+        lab.write("m.csv", "Slide;Patient;Site;Split\nC:\\scans\\A.1.svs;p1;Oslo;Val\nb;P1;OSLO;\n")
+    )
     assert identify("a.1", manifest) == Identity("p1", "Oslo", "validation")
-    assert identify("b", manifest) == Identity("p1")
+    assert identify("b", manifest) == Identity("p1", "Oslo")
     with pytest.raises(ValueError, match="no row for slide c"):
         identify("c", manifest)
 
