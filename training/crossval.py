@@ -100,8 +100,10 @@ def crossval(
     rivals: dict[str, System] = {preset: system(variants) for preset, variants in compared.items()}
     study = Study(rows, data.tasks, system(model), controls, about, rivals, seeds)
     for variant, run in runs.items():
-        write_predictions(runner.out / variant.folder / "predictions.jsonl", rows, run[OWN_SLIDES])
-    write_predictions(runner.out / "predictions.jsonl", rows, study.model[0])
+        write_predictions(
+            runner.out / variant.folder / "predictions.jsonl", rows, run[OWN_SLIDES], synthetic=data.synthetic
+        )
+    write_predictions(runner.out / "predictions.jsonl", rows, study.model[0], synthetic=data.synthetic)
     return write_results(study, runner.out, lexicon=entities, meteor=meteor and not quick)
 
 

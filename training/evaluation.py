@@ -53,10 +53,11 @@ def evaluate_checkpoint(
         "fingerprint": data.fingerprint,
         "synthetic": data.synthetic,
         "design": f"{split} split",
+        "folds": [],
         "notes": notes,
     }
     study = Study(rows, data.tasks, [runs[OWN_SLIDES]], controls | swap_controls(rows, [runs]), about)
-    write_predictions(out / "predictions.jsonl", rows, runs[OWN_SLIDES])
+    write_predictions(out / "predictions.jsonl", rows, runs[OWN_SLIDES], synthetic=data.synthetic)
     return write_results(study, out, lexicon=entities, meteor=meteor)
 
 

@@ -118,6 +118,11 @@ def test_free_text_is_read_as_one_option_or_none(said, options, picked):
     assert choice.pick_option(said, options) == picked
 
 
+def test_a_letter_is_not_a_position_among_classes():
+    task = Task("subtype", "label", ["Basal", "Luminal A"], excluded=["Other"])
+    assert labels.class_indices(["A", "basal.", "other", "B"], task) == [1, 0, -1, -1]
+
+
 def test_fact_ent_knows_synonyms_negation_and_numbers():
     cases = {
         ("IDC", "infiltrating ductal carcinoma"): 1,

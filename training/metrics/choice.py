@@ -12,16 +12,16 @@ from training.metrics.statistic import Statistic, mean_of
 LEAST_SIMILARITY = 60
 
 
-def pick_option(text: str, choices: Sequence[str]) -> str | None:
+def pick_option(text: str, choices: Sequence[str], *, letters: bool = True) -> str | None:
     """The option that `text` names or most resembles. None for an empty answer, a tie, or no resemblance."""
     if not text.strip():
         return None
-    if named := match_option(text, choices):
+    options = {answer_key(option): option for option in choices}
+    if named := match_option(text, choices) if letters else options.get(answer_key(text)):
         return named
     said = _stated(text)
-    options = {answer_key(option): option for option in choices}.values()
     # "Not lobular" resembles "lobular", and means the opposite.
-    stated = {option: _stated(option) for option in options if not _contradicts(text, option)}
+    stated = {option: _stated(option) for option in options.values() if not _contradicts(text, option)}
     quoted = [option for option, words in stated.items() if words and f" {words} " in f" {said} "]
     if quoted:
         # An option may hold a shorter one. Naming that one elsewhere too is a tie.

@@ -15,9 +15,10 @@ CALIBRATION_BINS = 10
 
 
 def class_indices(texts: Sequence[str], task: Task) -> list[int]:
-    """The scored class that each answer names. An excluded answer names none."""
+    """The scored class that each answer names. An excluded answer names none, and classes have no letters."""
     index = {name: position for position, name in enumerate(task.classes)}
-    return [index.get(pick_option(text, task.answers) or "", -1) for text in texts]
+    named = {text: index.get(pick_option(text, task.answers, letters=False) or "", -1) for text in set(texts)}
+    return [named[text] for text in texts]
 
 
 def positive_index(task: Task) -> int | None:

@@ -78,7 +78,7 @@ class ReleasedChoiceAccuracy(ChoiceAccuracy):
 
 
 class Classification(_Module):
-    """Accuracy, precision, recall, F1 and macro-F1 for a `task`. Rows whose reference is no scored class are left out."""
+    """Accuracy, precision, recall, F1 and macro-F1 for a `task`. Rows with an excluded reference are left out."""
 
     def _statistic(self, predictions: Sequence[str], references: Sequence[str], task: Task) -> Statistic:
         said, true = (np.array(labels.class_indices(column, task)) for column in (predictions, references))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from training.metrics.statistic import Array, Statistic, Unavailable, mean_of, r
 from training.metrics.survival import c_index
 
 
+@lru_cache(maxsize=2**16)
 def released_words(text: str) -> str:
     """Lower case without most punctuation. A full stop is a word, and hyphens, slashes and percent signs stay."""
     text = re.sub(r"[\"'\\]", "", text.lower())

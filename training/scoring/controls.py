@@ -2,10 +2,13 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
 from dataset_builder.answers import answer_key
 from dataset_builder.folder import SlideDataset
@@ -89,25 +92,35 @@ def majority(training: list[Row], rows: list[Row], task: Task) -> list[Answer]:
 def linear(training: list[Row], rows: list[Row], task: Task, *, hospital: bool) -> list[Answer]:
     if task.kind != "choice":
         return _by_group(training, rows, task, lambda row: row.get("site") if hospital else None)
-    from sklearn.feature_extraction.text import CountVectorizer
     from sklearn.linear_model import LogisticRegression
-
-    def features(rows: list[Row]) -> Iterator[list[str]]:
-        for row in rows:
-            context = ["", *set(spaced_words(row["question"]).split()), *[f"@{row.get('site')}"] * hospital]
-            for option in row["choices"]:
-                yield [f"{cue} {word}" for word in spaced_words(option).split() or [option] for cue in context]
 
     is_right = [answer_key(option) == answer_key(row["answer"]) for row in training for option in row["choices"]]
     if len(set(is_right)) < 2:
         return majority(training, rows, task)
-    vectorizer = CountVectorizer(analyzer=iter, binary=True)
+    # A pair that only scored rows have is never fitted, and keeps a weight of zero.
+    features = _word_pairs(training + rows, hospital=hospital)
     model = LogisticRegression(
-        C=INVERSE_REGULARISATION, solver="liblinear", dual=True, tol=0.1, random_state=0, max_iter=1000
+        C=INVERSE_REGULARISATION, solver="liblinear", dual=True, tol=0.1, max_iter=1000, random_state=0
     )
-    model.fit(vectorizer.fit_transform(features(training)), is_right)
-    scores = iter(model.decision_function(vectorizer.transform(features(rows))))
+    model.fit(features[: len(is_right)], is_right)
+    scores = iter(model.decision_function(features[len(is_right) :]).tolist())
     return [_best_option(row, [next(scores) for _ in row["choices"]]) for row in rows]
+
+
+def _word_pairs(rows: list[Row], *, hospital: bool) -> sparse.csr_array:
+    """A row for each option, and a column for each pair of one of its words and a cue from the question."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    def bag_of_words(texts: Iterable[str]) -> Any:
+        return CountVectorizer(analyzer=str.split, binary=True).fit_transform(texts)
+
+    # Every question has the cue "@", which gives each option word a weight of its own.
+    cues = bag_of_words(f"@ @{row.get('site') if hospital else ''} {spaced_words(row['question'])}" for row in rows)
+    words = bag_of_words(spaced_words(option) or "@" for row in rows for option in row["choices"]).tocoo()
+    question = np.repeat(np.arange(len(rows)), [len(row["choices"]) for row in rows])
+    pairs = cues[question[words.row]].tocoo()
+    columns = pd.factorize(words.col[pairs.row].astype(np.int64) * cues.shape[1] + pairs.col)[0].astype(np.int32)
+    return sparse.csr_array((np.ones(len(columns)), (words.row[pairs.row], columns)))
 
 
 FITTED: dict[str, Fit] = {
@@ -120,7 +133,7 @@ FITTED: dict[str, Fit] = {
 def _best_option(row: Row, scores: Sequence[float]) -> Answer:
     """A hash of the text breaks ties, so that a control guesses without the help of the options' order."""
     guesses = [zlib.crc32(f"{row['patient_id']} {option}".encode()) for option in row["choices"]]
-    return {"prediction": max(zip(np.round(scores, 9), guesses, row["choices"], strict=True))[2]}
+    return {"prediction": max(zip((round(score, 9) for score in scores), guesses, row["choices"], strict=True))[2]}
 
 
 def _by_group(training: list[Row], rows: list[Row], task: Task, group: Callable[[Row], str | None]) -> list[Answer]:

@@ -1,5 +1,6 @@
 """Which figures a report holds: for each kind of task, the rows that it scores and the metrics that it applies."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from training.scoring.study import Answer, Row, column, folds_of
 from w2t_hf.tasks import Task
 
 TextMetric = Callable[[Sequence[str], Sequence[str]], Statistic]
+FEWEST_OF_A_TYPE = 10
 CLASS_LABELS = {"precision": "Precision", "recall": "Recall", "f1": "F1"}
 
 
@@ -83,9 +85,11 @@ def released_sections(rows: list[Row], tasks: dict[str, Task], lexicon: Lexicon,
 
 def question_type_sections(rows: list[Row], tasks: dict[str, Task]) -> Iterator[Section]:
     by_type: dict[str, list[int]] = {}
-    for at in of_kind(rows, tasks, "choice"):
-        by_type.setdefault(question_type(rows[at]["question"]), []).append(at)
-    for name in sorted(by_type, key=lambda name: -len(by_type[name])):
+    types = {at: question_type(rows[at]["question"]) for at in of_kind(rows, tasks, "choice")}
+    sizes = Counter(types.values())
+    for at, name in types.items():
+        by_type.setdefault(name if sizes[name] >= FEWEST_OF_A_TYPE else "other", []).append(at)
+    for name in sorted(by_type, key=lambda name: (name == "other", -sizes[name])):
         yield Section(name, "", by_type[name], [CHOICE_ACCURACY])
 
 
@@ -107,7 +111,8 @@ def task_section(rows: list[Row], task: Task, metrics: list[Metric], *, scope: s
         omitted = "an excluded answer"
     if len(kept) < len(positions):
         summary += f" Left out: {len(positions) - len(kept):,} with {omitted}."
-    title = task.name.replace("_", " ")
+    # A word with a digit in it is a marker's or a gene's name.
+    title = " ".join(word if word.isalpha() else word.upper() for word in task.name.split("_"))
     return Section(title[:1].upper() + title[1:], f"{task.name}_", kept, metrics, scope or summary)
 
 
@@ -115,6 +120,18 @@ def decided(answer: Answer) -> str:
     """The prediction, unless its two likeliest options tie: then only their order chose between them."""
     likeliest = sorted((answer.get("probabilities") or {}).values())[-2:]
     return "" if len(likeliest) == 2 and likeliest[0] == likeliest[1] else answer["prediction"]
+
+
+def predicted_classes(answers: list[Answer], task: Task) -> list[int]:
+    """Rows with an excluded truth are not scored, so an excluded answer gives way to the likeliest scored class."""
+
+    def scored(answer: Answer) -> str:
+        if answer["prediction"] in task.excluded and answer.get("probabilities"):
+            shares = labels.class_probabilities([answer["probabilities"]], task.classes)[0]
+            return task.classes[shares.argmax()] if (shares == shares.max()).sum() == 1 else ""
+        return decided(answer)
+
+    return labels.class_indices(list(map(scored, answers)), task)
 
 
 def probability_table(answers: list[Answer], task: Task) -> Array:
@@ -152,8 +169,9 @@ def _label_metrics(task: Task) -> list[Metric]:
         return np.array(labels.class_indices(column(rows, "answer"), task))
 
     def counts(rows: list[Row], answers: list[Answer]) -> Statistic:
-        said = labels.class_indices(column(answers, "prediction"), task)
-        return labels.classification(said, truth(rows), classes=len(task.classes), positive=positive)
+        return labels.classification(
+            predicted_classes(answers, task), truth(rows), classes=len(task.classes), positive=positive
+        )
 
     def auroc(rows: list[Row], answers: list[Answer]) -> Statistic:
         table, true = probability_table(answers, task), truth(rows)

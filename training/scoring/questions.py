@@ -1,8 +1,11 @@
 """The questions that `w2t predict` puts to every patient."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from dataset_builder.pairs import JSON_SUFFIXES, _choices, _json_records, _options, _text
+from w2t_hf.tables import find_column, read_table, read_text
 from w2t_hf.tasks import Task
 
 

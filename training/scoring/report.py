@@ -25,6 +25,7 @@ def render_report(study: Study, metrics: dict[str, Any]) -> str:
     about, gains = metrics["about"], metrics["gains"]
     controls, flattered = table.present(metrics["controls"]), table.present(metrics["released_controls"])
     every = list(table.lines(about["sections"], metrics, controls, gains))
+    headline = [line for line in every if line.label in table.HEADLINE and "absent" not in line.cells[0].figure]
     released = list(table.lines(about["released_sections"], metrics["released"], flattered, {}))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -39,10 +40,11 @@ def render_report(study: Study, metrics: dict[str, Any]) -> str:
         about=about,
         descriptions=DESCRIPTIONS,
         controls=controls,
-        headline=[line for line in every if line.label in table.HEADLINE and "absent" not in line.cells[0].figure],
+        headline=headline,
+        beats_all=[line.name for line in headline if _beats_every_control(line)],
         every=every,
         absences=table.absences(every, metrics["controls"]),
-        compared=list(table.lines(about["sections"], metrics, metrics["compared"], gains)),
+        compared=table.preset_lines(metrics),
         flattered=flattered,
         released=released,
         released_absences=table.absences(released, {}),
@@ -56,6 +58,10 @@ def render_report(study: Study, metrics: dict[str, Any]) -> str:
     )
 
 
+def _beats_every_control(line: table.Line) -> bool:
+    return {cell.verdict for cell in line.cells[1:] if "absent" not in cell.figure} == {"better"}
+
+
 def _label_panel(study: Study, task: Task) -> dict[str, Any] | None:
     if task.kind != "label":
         return None
@@ -63,7 +69,7 @@ def _label_panel(study: Study, task: Task) -> dict[str, Any] | None:
     if not (positions := answered(study.model, section.positions)):
         return None
     true = np.array(labels.class_indices(column(select(study.rows, positions), "answer"), task))
-    said = labels.class_indices(column(select(study.model[0], positions), "prediction"), task)
+    said = figures.predicted_classes(select(study.model[0], positions), task)
     # An answer of no scored class is -1, and so lands in the last column.
     confusion = np.zeros((len(task.classes), len(task.classes) + 1), dtype=int)
     np.add.at(confusion, (true, said), 1)
@@ -101,7 +107,7 @@ def _errors(study: Study) -> Iterator[dict[str, Any]]:
         options = row["choices"] or task.answers
         if answer is None or not options or row["answer"] in task.excluded:
             continue
-        picked = pick_option(answer["prediction"], options)
+        picked = pick_option(answer["prediction"], options, letters=bool(row["choices"]))
         if picked is None or answer_key(picked) != answer_key(row["answer"]):
             confidence = (answer.get("probabilities") or {}).get(picked)
             yield {"row": row, "prediction": answer["prediction"], "confidence": confidence}

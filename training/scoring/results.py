@@ -25,12 +25,13 @@ def write_results(study: Study, out: Path, *, lexicon: Lexicon, meteor: bool) ->
     return metrics
 
 
-def write_predictions(path: Path, rows: Sequence[Row], run: Run) -> None:
+def write_predictions(path: Path, rows: Sequence[Row], run: Run, *, synthetic: bool) -> None:
+    mark = {"synthetic": True} if synthetic else {}
     with atomic_file(path) as partial, partial.open("w", encoding="utf-8") as file:
         for row, answer in zip(rows, run, strict=True):
             if answer is not None:
                 record = {key: row[key] for key in _ROW_KEYS if row.get(key) is not None} | answer
-                print(json.dumps(record, allow_nan=False), file=file)
+                print(json.dumps(record | mark, allow_nan=False), file=file)
 
 
 def _no_meteor(predictions: Sequence[str], references: Sequence[str]) -> Statistic:

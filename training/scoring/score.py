@@ -40,7 +40,7 @@ def score_predictions(
         "model": Path(predictions).name,
         "dataset": data and data.name,
         "fingerprint": data and data.fingerprint,
-        "synthetic": bool(data and data.synthetic),
+        "synthetic": data.synthetic if data else any(column(rows, "synthetic")),
         "design": f"given predictions in {len(folds)} folds" if len(folds) > 1 else "given predictions",
         "folds": folds,
         "notes": notes,

@@ -22,7 +22,7 @@ class Study:
     tasks: dict[str, Task]
     model: Sequence[Run]
     controls: dict[str, System]
-    # The `about` of metrics.json starts from this: `model`, `dataset`, `synthetic`, `design` and `notes`.
+    # The `about` of metrics.json starts from this: `model`, `dataset`, `synthetic`, `design`, `folds`, `notes`.
     about: dict[str, Any]
     compared: dict[str, System] = field(default_factory=dict)
     seeds: Sequence[int] = ()
@@ -38,7 +38,9 @@ def column(records: Sequence[dict[str, Any]], key: str) -> list[Any]:
 
 def answered(runs: Sequence[Run], positions: Sequence[int]) -> list[int]:
     """Those of `positions` that every run answers."""
-    return [at for at in positions if all(run[at] is not None for run in runs)]
+    for run in runs:
+        positions = [at for at in positions if run[at] is not None]
+    return list(positions)
 
 
 def select(records: Sequence[Any], positions: Sequence[int]) -> list[Any]:

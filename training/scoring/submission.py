@@ -196,6 +196,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
         lambda value: {label: _number(p, least=0) for label, p in value.items()},
         "an object that maps each label to a probability, not to a logit",
     ),
+    "synthetic": (lambda value: _checked(value, isinstance(value, bool)), "true or false"),
     "risk": (_number, "a number"),
     "time": (lambda value: _number(value, least=0), "a number of days, 0 or more"),
     "event": (lambda value: _checked(event := parse_event(_text(value)), event is not None), "true or false"),

@@ -25,6 +25,10 @@ class Line:
     label: str
     cells: list[Cell]
 
+    @property
+    def name(self) -> str:
+        return f"{self.section['title']}: {self.label}"
+
 
 def title(system: str) -> str:
     return DESCRIPTIONS[system][0] if system in DESCRIPTIONS else system
@@ -44,6 +48,13 @@ def lines(
             yield Line(section, label, [Cell(model[key]), *cells])
 
 
+def preset_lines(metrics: dict[str, Any]) -> list[Line]:
+    """The figures by which presets are compared, where any of them has one."""
+    every = lines(metrics["about"]["sections"], metrics, metrics["compared"], metrics["gains"])
+    wanted = [line for line in every if line.label in HEADLINE | {"Precision", "Recall", "F1"}]
+    return [line for line in wanted if any("absent" not in cell.figure for cell in line.cells)]
+
+
 def _cell(figure: Figure, gain: Figure | None, label: str) -> Cell:
     if gain is None or gain["low"] is None:
         return Cell(figure)
@@ -60,8 +71,8 @@ def absences(shown: list[Line], systems: dict[str, dict[str, Any]]) -> dict[str,
             reasons.setdefault(figures["absent"], []).append(title(name))
     for line in shown:
         if reason := line.cells[0].figure.get("absent"):
-            reasons.setdefault(reason, []).append(f"{line.section['title']} {line.label}")
-    return {reason: ", ".join(names) for reason, names in reasons.items()}
+            reasons.setdefault(reason, []).append(line.name)
+    return {reason: "; ".join(names) for reason, names in reasons.items()}
 
 
 def percent(value: float | None, *, sign: str = "") -> str:

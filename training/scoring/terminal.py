@@ -4,10 +4,9 @@ from itertools import zip_longest
 from textwrap import wrap
 from typing import Any
 
-from training.scoring.table import HEADLINE, Cell, Line, absences, lines, percent, present, span, title
+from training.scoring.table import HEADLINE, Cell, absences, lines, percent, present, preset_lines, span, title
 
 _MARKS = {"better": "*", "worse": "!", "": " "}
-_COMPARED = {"Precision", "Recall", "F1", "AUROC", "C-index"}
 
 
 def format_metrics(metrics: dict[str, Any]) -> str:
@@ -21,7 +20,7 @@ def format_metrics(metrics: dict[str, Any]) -> str:
         model, *others = line.cells
         if "absent" not in model.figure:
             marked = [percent(cell.figure["value"]) + _MARKS[cell.verdict] for cell in others]
-            table.append([_name(line), f"{model.figure['n']:,}", _with_interval(model), *marked])
+            table.append([line.name, f"{model.figure['n']:,}", _with_interval(model), *marked])
     data = " ".join(filter(None, [about["dataset"], "(synthetic data)" * about["synthetic"]]))
     text = [
         ", ".join(filter(None, [about["model"], data, about["design"], f"{about['patients']:,} patients"])),
@@ -41,15 +40,8 @@ def _comparison(metrics: dict[str, Any]) -> list[str]:
     if not compared:
         return []
     table = [["Percent (95% interval)", about["model"], *compared]]
-    for line in lines(about["sections"], metrics, compared, {}):
-        if line.label in _COMPARED or line.label in HEADLINE and "Precision" not in line.section["figures"].values():
-            table.append([_name(line), *map(_with_interval, line.cells)])
-    header, *body = _align([row for row in table if set(row[1:]) != {"-"}])
+    header, *body = _align(table + [[line.name, *map(_with_interval, line.cells)] for line in preset_lines(metrics)])
     return ["", *(f"| {' | '.join(row)} |" for row in [header, ["-" * len(text) for text in header], *body])]
-
-
-def _name(line: Line) -> str:
-    return f"{line.section['title']}: {line.label}"
 
 
 def _with_interval(cell: Cell) -> str:
