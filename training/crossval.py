@@ -4,12 +4,13 @@ import hashlib
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from dataset_builder.folder import SlideDataset, open_dataset
 from dataset_builder.lexicon import Lexicon
+from training.presets import find_preset
 from training.scoring import processes
 from training.scoring.answering import OWN_SLIDES, answer_rows, swap_controls
 from training.scoring.controls import fitted_controls
@@ -114,7 +115,7 @@ class _Runner:
         self.data, self.everyone, self.folds, self.out, self.extra = data, everyone, folds, out, extra
         self.rows = [row for fold in folds for row in everyone if row["fold"] == fold]
         membership = json.dumps({row["patient_id"]: row["fold"] for row in everyone}, sort_keys=True)
-        self.settings = {
+        self._shared_settings = {
             "format version": FORMAT_VERSION,
             "dataset": data.fingerprint,
             "folds": hashlib.sha256(membership.encode()).hexdigest(),
@@ -143,11 +144,17 @@ class _Runner:
     def _folder(self, variant: _Variant, fold: Any) -> Path:
         return self.out / variant.folder / f"fold-{fold}"
 
+    def _settings(self, variant: _Variant) -> dict[str, Any]:
+        # A preset's definition can change between releases.
+        definition = json.dumps(asdict(find_preset(variant.preset)), sort_keys=True, default=str)
+        return self._shared_settings | {"preset's definition": definition}
+
     def _stored(self, variant: _Variant, fold: Any) -> dict[str, list[Any]]:
+        settings = self._settings(variant)
         if not (path := self._folder(variant, fold) / "answers.json").exists():
             return {}
         stored = json.loads(path.read_bytes())
-        if changed := [name for name, value in self.settings.items() if stored["settings"].get(name) != value]:
+        if changed := [name for name, value in settings.items() if stored["settings"].get(name) != value]:
             flags = " ".join(stored["settings"].get("training flags", [])) or "none"
             raise ValueError(
                 f"{path.parent} holds results that differ from this run in their {' and '.join(changed)} "
@@ -168,15 +175,14 @@ class _Runner:
         )
 
     def _train_and_answer(self, variant: _Variant, fold: Any, arguments: Any) -> dict[str, list[Any]]:
-        from w2t_hf.checkpoint import Checkpoint
-
         from training.train import train
+        from w2t_hf.checkpoint import Checkpoint
 
         path = train(arguments, train_rows=[row for row in self.everyone if row["fold"] != fold])
         processes.wait_for_everyone()
         held_out = [row for row in self.rows if row["fold"] == fold]
         answers = answer_rows(Checkpoint.load(path), self.data, held_out, full=variant.full)
         if processes.is_main():
-            record = {"settings": self.settings, "full": variant.full, "answers": answers}
+            record = {"settings": self._settings(variant), "full": variant.full, "answers": answers}
             write_json(self._folder(variant, fold) / "answers.json", record)
         return answers

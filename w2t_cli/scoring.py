@@ -39,7 +39,7 @@ def evaluate(
         meteor=meteor,
         lexicon=lexicon,
     )
-    _show(metrics, out)
+    show_metrics(metrics, out)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -84,7 +84,7 @@ def crossval(
         lexicon=lexicon,
         extra=context.args,
     )
-    _show(metrics, out)
+    show_metrics(metrics, out)
 
 
 @app.command()
@@ -100,7 +100,7 @@ def score(
     """Score any system's predictions."""
     from training.scoring.score import score_predictions
 
-    _show(score_predictions(predictions, out=out, dataset=dataset, meteor=meteor, lexicon=lexicon), out)
+    show_metrics(score_predictions(predictions, out=out, dataset=dataset, meteor=meteor, lexicon=lexicon), out)
 
 
 @app.command()
@@ -128,7 +128,7 @@ def predict(
             raise ValueError(f"{len(summary.failures):,} slides failed. The table's error column gives each reason.")
 
 
-def _show(metrics: dict[str, Any], out: Path) -> None:
+def show_metrics(metrics: dict[str, Any], out: Path) -> None:
     from training.scoring.terminal import format_metrics
 
     if metrics:

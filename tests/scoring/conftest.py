@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dataset_builder.build import build_dataset
+from training.presets import PRESETS, Preset
 from w2t_hf.bags import Bag, load_bag, save_bag
 
 GRADES = ["grade 1", "grade 2", "grade 3"]
@@ -95,6 +96,7 @@ def reader(cohort, monkeypatch):
     monkeypatch.setitem(sys.modules, "w2t_hf.checkpoint", SimpleNamespace(Checkpoint=checkpoint))
     monkeypatch.setitem(sys.modules, "training.arguments", SimpleNamespace(training_arguments=SimpleNamespace))
     monkeypatch.setitem(sys.modules, "training.train", SimpleNamespace(train=train))
+    monkeypatch.setitem(PRESETS, "labels", Preset("none"))
     return reader
 
 

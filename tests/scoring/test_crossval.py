@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from training.presets import PRESETS
 from training.scoring.folds import assign_folds
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -21,7 +22,7 @@ def patient_folds(cohort, **options):
 
 def test_presets_and_seeds_share_folds_and_no_model_meets_its_patients(crossval, reader, cohort, results, tmp_path):
     run = crossval(
-        *["--preset=a", "--preset", "labels", "--seed=1", "--seed=2", "--without-slides", "--learning_rate", "1e-3"]
+        *["--preset=paper", "--preset", "labels", "--seed=1", "--seed=2", "--without-slides", "--learning_rate", "1e-3"]
     )
     found = results(tmp_path / "out")
     metrics, everyone = found.metrics, {row["patient_id"] for row in cohort.rows("train", "validation")}
@@ -39,7 +40,7 @@ def test_presets_and_seeds_share_folds_and_no_model_meets_its_patients(crossval,
     assert "| Marker: F1" in run.out and 'id="presets"' in found.page
 
 
-def test_a_rerun_resumes_by_fold_and_never_mixes_settings(crossval, reader, results, tmp_path):
+def test_a_rerun_resumes_by_fold_and_never_mixes_settings(crossval, reader, results, tmp_path, monkeypatch):
     reader.fail_at = 2
     assert "disk is full" in crossval(expect=1).err
     reader.fail_at = None
@@ -50,6 +51,8 @@ def test_a_rerun_resumes_by_fold_and_never_mixes_settings(crossval, reader, resu
     crossval()
     assert [job.output_dir[-12:-6] for job in reader.trained] == ["fold-0", "fold-1", "fold-2"]
     assert results(tmp_path / "out").metrics == first
+    monkeypatch.setitem(PRESETS, "default", PRESETS["paper"])
+    assert "preset's definition" in crossval(expect=1).err
 
 
 def test_a_quick_run_of_one_fold_says_so_and_a_full_run_completes_it(crossval, reader, results, tmp_path):
@@ -122,6 +125,8 @@ def test_a_table_of_folds_is_followed_or_refused_by_line(cohort, tmp_path):
         "TCGA-AA-0000,0\nTCGA-AA-0000,1": "line 3.*already has fold 0",
         "TCGA-AA-0000,0\nTCGA-BB-0001,": "line 3.*empty",
         "TCGA-AA-0000,0\nTCGA-BB-0001,0": "two or more",
+        "TCGA-AA-0000,0\nTCGA-BB-0001,NA": "line 3.*empty",
+        "TCGA-AA-0000,1\nTCGA-BB-0001,-1": "one is '-1'",
         "nobody,0": "names no patient",
     }.items():
         table.write_text(f"patient_id,fold\n{rows}\n")

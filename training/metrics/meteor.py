@@ -28,8 +28,7 @@ class Meteor(ExitStack):
         super().__init__()
         self._java: subprocess.Popen[str] | None = None
         self._counts: dict[str, str] = json.loads(cache.read_bytes()) if cache and cache.exists() else {}
-        if cache:
-            self.callback(lambda: self._java and write_text(cache, json.dumps(self._counts)))
+        self._cache = cache
 
     def __call__(self, predictions: Sequence[str], references: Sequence[str]) -> Statistic:
         counts = np.loadtxt([self._align(*pair) for pair in zip(predictions, references, strict=True)], ndmin=2)
@@ -65,6 +64,8 @@ class Meteor(ExitStack):
             stderr=subprocess.DEVNULL,
             encoding="utf-8",
         )
+        if cache := self._cache:
+            self.callback(lambda: write_text(cache, json.dumps(self._counts)))
         self.callback(java.communicate)
         self.callback(java.kill)
         return java

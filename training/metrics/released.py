@@ -21,7 +21,9 @@ def released_words(text: str) -> str:
     return " ".join(re.sub(r"[!#&()*+,:;<=>?@\[\]^_{}]", " ", text).split())
 
 
-def choice_accuracy(texts: Sequence[str], references: Sequence[str], choices: Sequence[Sequence[str]]) -> Statistic:
+def choice_accuracy(
+    predictions: Sequence[str], references: Sequence[str], choices: Sequence[Sequence[str]]
+) -> Statistic:
     """Right unless some option shares strictly more characters with the text than the true answer does."""
 
     def unbeaten(text: str, reference: str, options: Sequence[str]) -> bool:
@@ -32,7 +34,7 @@ def choice_accuracy(texts: Sequence[str], references: Sequence[str], choices: Se
             likeness.append(matcher.quick_ratio())
         return likeness[0] == max(likeness)
 
-    return mean_of("choice_accuracy", [unbeaten(*row) for row in zip(texts, references, choices, strict=True)])
+    return mean_of("choice_accuracy", [unbeaten(*row) for row in zip(predictions, references, choices, strict=True)])
 
 
 def mean_above_zero(name: str, scores: ArrayLike) -> Statistic:
@@ -54,8 +56,8 @@ def majority_class_f1(predicted: ArrayLike, true: ArrayLike) -> Statistic:
 
 def uncensored_c_index(texts: Sequence[str], times: ArrayLike) -> Statistic:
     """Every patient counts as an event, the predicted time stands as the risk, and other answers are dropped."""
-    kept = np.flatnonzero([text.strip().isdecimal() for text in texts])
-    if not kept.size:
+    kept = [row for row, text in enumerate(texts) if text.strip().isdecimal()]
+    if not kept:
         raise Unavailable("This rule reads only answers that are a bare number of days, and there are none.")
     ranked = c_index([float(texts[row]) for row in kept], np.asarray(times)[kept], np.ones(len(kept)))
     return lambda weights: ranked(weights[:, kept])

@@ -33,7 +33,7 @@ def answer_rows(
     # For each system, whose questions are put to each patient's slides.
     own = {OWN_SLIDES: {patient: patient for patient in patients}}
     swapped = {name: derangement(patients, within=column) for name, column in SWAPS.items() if full}
-    found = []
+    found: list[tuple[tuple[str, int], Answer | None]] = []
     for bags in _batches(dataset, processes.my_share(list(patients.values()))):
         for systems, free_text in ((own, full), (swapped, False)):
             asked = {

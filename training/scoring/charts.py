@@ -9,12 +9,13 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from training.metrics.statistic import Array
 
 _COLOURS = ["#1b5fa8", "#c8551b", "#3c8c5a", "#8a5aa8", "#a88a1b", "#1b9aa8", "#b8457a", "#6b6b6b", "#7a4a2a", "#222"]
 _STYLE: Any = {
-    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(color=_COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "font.size": 9,

@@ -216,4 +216,4 @@ def _generated(rows: list[Row], answers: list[Answer]) -> list[str]:
     for row, answer in zip(rows, answers, strict=True):
         if row["choices"] and answer.get("probabilities") and "generated" not in answer:
             raise Unavailable("These rules read text generated with the options unseen, and this run has none.")
-    return [answer.get("generated", answer["prediction"]) for answer in answers]
+    return [answer["generated" if "generated" in answer else "prediction"] for answer in answers]

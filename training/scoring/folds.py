@@ -9,6 +9,7 @@ from training.scoring.study import Row
 from w2t_hf.patients import PATIENT_COLUMNS, barcode_patient
 from w2t_hf.tables import column_key, find_column, read_table
 
+_PLACEHOLDERS = ("", "na", "n_a", "nan", "none", "null")
 _HOSPITAL = ("site", "hospital", "centre", "center")
 
 
@@ -16,7 +17,8 @@ def assign_folds(
     dataset: SlideDataset, *, table: str | Path | None, group_by: str | None, count: int
 ) -> tuple[list[Row], list[str]]:
     """The rows that take part, each with its `fold`, and notes on who does not."""
-    rows, notes = training_rows(dataset), []
+    rows = training_rows(dataset)
+    notes: list[str] = []
     groups = {row["patient_id"]: row["patient_id"] for row in rows}
     if table:
         groups, notes = _read_groups(Path(table), column_key(group_by or "fold"), dataset)
@@ -28,7 +30,7 @@ def assign_folds(
     if table and not group_by:
         if tested := groups.keys() - {row["patient_id"] for row in training_rows(dataset)}:
             notes.append(f"The folds hold {len(tested):,} patients of the dataset's test split.")
-        folds = _numbered(groups)
+        folds = _numbered(groups, table)
     else:
         folds = _draw(rows, dataset, groups, count)
     if len(set(folds.values())) < 2:
@@ -57,7 +59,7 @@ def _read_groups(path: Path, column: str, dataset: SlideDataset) -> tuple[dict[s
     groups: dict[str, str] = {}
     unknown = []
     for line, name, group in table[[patient_column, column]].itertuples():
-        if not name or not group:
+        if not name or column_key(group) in _PLACEHOLDERS:
             raise ValueError(
                 f"{path}, line {line}: the patient or the {column} is empty. Fill it in, or remove the row."
             )
@@ -79,9 +81,14 @@ def _read_groups(path: Path, column: str, dataset: SlideDataset) -> tuple[dict[s
     return groups, notes
 
 
-def _numbered(folds: dict[str, str]) -> dict[str, int | str]:
+def _numbered(folds: dict[str, str], table: str | Path) -> dict[str, int | str]:
     """Numbers stay numbers. Other names lose what a folder's name cannot hold."""
     names = {name: int(name) if name.isdecimal() else column_key(name) for name in set(folds.values())}
+    if len(set(map(type, names.values()))) > 1:
+        odd = min(name for name in names if not name.isdecimal())
+        raise ValueError(
+            f"{table} numbers its folds from 0 or 1, but one is {odd!r}. Correct those rows, or remove them."
+        )
     return {patient: names[name] for patient, name in folds.items()}
 
 

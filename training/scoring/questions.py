@@ -33,7 +33,9 @@ def read_questions(path: Path) -> list[dict[str, Any]]:
         try:
             if not (question := _text(record.get("question"))):
                 raise ValueError("there is no Question. Fill it in, or remove the entry.")
-            options = _choices(record.get(find_column(record, "choice", "choices", "options"))) or _options(record)
+            options = _choices(record.get(find_column(record, "choice", "choices", "options") or "")) or _options(
+                record
+            )
         except ValueError as problem:
             raise ValueError(f"{path}, {place}: {problem}") from None
         choices = list(filter(None, options))

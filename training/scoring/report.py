@@ -72,7 +72,7 @@ def _label_panel(study: Study, task: Task) -> dict[str, Any] | None:
     said = figures.predicted_classes(select(study.model[0], positions), task)
     # An answer of no scored class is -1, and so lands in the last column.
     confusion = np.zeros((len(task.classes), len(task.classes) + 1), dtype=int)
-    np.add.at(confusion, (true, said), 1)
+    np.add.at(confusion, (true, np.array(said)), 1)
     panel = {"section": section, "classes": task.classes, "roc": None, "calibration": None}
     panel["confusion"] = (confusion if confusion[:, -1].any() else confusion[:, :-1]).tolist()
 

@@ -60,11 +60,11 @@ def _join(path: Path, lines: dict[int, Row], dataset: SlideDataset) -> Submissio
     for number, line in lines.items():
         options = set(map(answer_key, line["choices"]))
         candidates = waiting.get(_identity(line), [])
-        fitting = (row for row in candidates if not options or options == set(map(answer_key, row["choices"])))
-        if (row := next(fitting, None)) is None:
+        fitting = [row for row in candidates if not options or options == set(map(answer_key, row["choices"]))]
+        if not fitting:
             unmatched.append(number)
             continue
-        candidates.remove(row)
+        candidates.remove(row := fitting[0])
         # A letter counts along the options as the system saw them.
         rows.append(row | {"choices": line["choices"] or row["choices"], "fold": line.get("fold")})
         answers.append(_answer(line))
@@ -155,7 +155,7 @@ def _parse(text: str) -> Row:
         raise ValueError("this is not a JSON object. Write one whole object on each line (JSON Lines).")
     record = {_key(key): value for key, value in record.items()}
     needed = {"patient_id", "prediction" if record.get("risk") is None else "risk"}
-    if missing := (needed | {"question"} if record.get("task") != "caption" else needed) - record.keys():
+    if missing := (needed | {"question"} if _key(str(record.get("task"))) != "caption" else needed) - record.keys():
         raise ValueError(f"there is no {' or '.join(sorted(missing))}. Its keys are: {', '.join(record)}.")
     line: Row = {"patient_id": "", "question": "", "choices": [], "prediction": ""}
     for key, (read, expected) in _FIELDS.items():
@@ -189,7 +189,8 @@ def _number(value: Any, least: float = -math.inf) -> float:
 
 
 _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    **dict.fromkeys(("patient_id", "site", "question", "answer", "prediction", "generated", "task"), (_text, "text")),
+    **dict.fromkeys(("patient_id", "site", "question", "answer", "prediction", "generated"), (_text, "text")),
+    "task": (lambda value: column_key(_text(value)), "a name"),
     "fold": (lambda value: _text(value).removesuffix(".0"), "a number or a name"),
     "choices": (lambda value: list(map(_text, _checked(value, isinstance(value, list)))), "a list of options"),
     "probabilities": (
