@@ -22,6 +22,7 @@ class Lexicon:
     """Entities and their synonyms. Matching ignores case, hyphens and plurals, and takes the longest phrase."""
 
     def __init__(self, synonyms: Mapping[str, Iterable[str]]) -> None:
+        self.entities = list(synonyms)
         self._entities: dict[tuple[str, ...], str] = {}
         for entity, phrases in synonyms.items():
             for phrase in (entity, *phrases):

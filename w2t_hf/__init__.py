@@ -7,6 +7,7 @@ import wrapt
 
 _PUBLIC = {
     "Bag": "bags",
+    "Checkpoint": "checkpoint",
     "Provenance": "bags",
     "load_bag": "bags",
     "save_bag": "bags",

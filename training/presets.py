@@ -1,0 +1,73 @@
+"""Named configurations. A preset picks a recipe and sets defaults; any flag overrides them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Preset:
+    # The `Recipe` subclass, as "module:Class" within `training.recipes`.
+    recipe: str
+    # Defaults of `W2TArguments`.
+    training: dict[str, Any] = field(default_factory=dict)
+    # Settings that the recipe reads, which `--config_overrides` can change.
+    model: dict[str, Any] = field(default_factory=dict)
+
+
+PRESETS = {
+    "default": Preset(
+        "w2t:W2TRecipe",
+        training={
+            "text_extractor": "sentence-transformers/all-MiniLM-L6-v2",
+            "learning_rate": 3e-3,
+            "weight_decay": 0.05,
+            "warmup_steps": 0.05,
+            "num_train_epochs": 5,
+            "least_steps": 120,
+            "per_device_train_batch_size": 8,
+        },
+        model={
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "encoder_layers": 0,
+            "decoder_layers": 2,
+            "heads": 4,
+            "dropout": 0.1,
+            "input_dropout": 0.1,
+            "standardise": True,
+            "num_beams": 3,
+            "readout": True,
+        },
+    ),
+    "paper": Preset(
+        "w2t:W2TRecipe",
+        training={
+            "amsgrad": True,
+            "learning_rate": 1e-4,
+            "weight_decay": 5e-5,
+            "lr_scheduler_type": "constant",
+            "max_grad_norm": 0,
+            "num_train_epochs": 20,
+            "patience": 3,
+            "per_device_train_batch_size": 1,
+        },
+        model={
+            "hidden_size": 512,
+            "intermediate_size": 512,
+            "encoder_layers": 3,
+            "decoder_layers": 3,
+            "heads": 4,
+            "dropout": 0.1,
+            "input_dropout": 0.5,
+            "standardise": False,
+            "num_beams": 3,
+            "readout": False,
+        },
+    ),
+}
+
+
+def find_preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise ValueError(f"There is no preset {name}. The presets are: {', '.join(PRESETS)}.")
+    return PRESETS[name]

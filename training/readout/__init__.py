@@ -1,0 +1,1 @@
+"""Fits W2T's readout. Every fit is convex and takes seconds."""

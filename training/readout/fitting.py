@@ -1,0 +1,166 @@
+"""Fits the whole readout of a W2T whose decoder is trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from training.readout.findings import Design, cumulative_hazard, fit_label, fit_survival
+from training.readout.options import ClosedQuestions, fit_evidence, fit_wording
+from training.readout.scope import fit_familiarity, fit_novelty, fit_router
+from training.trainer import Row
+from w2t_hf.models.readout import Options, summarise
+
+if TYPE_CHECKING:
+    from training.recipes.w2t import W2TRecipe
+
+# The gain in validation log-likelihood that it takes to move from the readout alone. Less than this is chance.
+BLEND_EVIDENCE = 3.0
+
+
+@dataclass
+class SlideStatistics:
+    """What one pass over the bags leaves behind: a few vectors for each patient."""
+
+    summaries: dict[str, Tensor] = field(default_factory=dict)
+    width: int = 0
+
+    def add(self, patient: str, features: Tensor) -> None:
+        self.summaries[patient], self.width = summarise(features), features.shape[1]
+
+    def patch_mean_and_scale(self) -> tuple[Tensor, Tensor]:
+        means, spreads = torch.stack([summary[: 2 * self.width] for summary in self.summaries.values()]).chunk(2, dim=1)
+        scale = (spreads.square().mean(0) + means.var(0, correction=0)).sqrt()
+        return means.mean(0), scale.clamp(min=0.01 * float(scale.mean()))
+
+
+def fit_readout(recipe: "W2TRecipe", statistics: SlideStatistics) -> None:
+    """Validation patients first weigh the readout against the decoder. The readout then learns from them too."""
+    model, rows = recipe.model, recipe.train_rows + recipe.validation_rows
+    decoded = _decoder_scores(recipe)
+    readout = model.readout.cpu()
+    summaries = torch.stack(list(statistics.summaries.values()))
+    places = {patient: place for place, patient in enumerate(statistics.summaries)}
+    findings = _fit_findings(recipe, summaries, places, decoded)
+    if closed := [row for row in rows if row["choices"]]:
+        _fit_options(recipe, closed, findings[[places[row["patient_id"]] for row in closed]], decoded)
+    else:
+        readout.option_blend.copy_(torch.tensor([0.0, 1.0]))
+
+    def read(texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        return _read_texts(recipe, texts)
+
+    asked = recipe.processor.wordings
+    others = sorted({row["question"] for row in rows if row["task"] not in asked})
+    fit_router(readout, read, asked, others)
+    fit_familiarity(readout, read([*others, *(question for task in asked.values() for question in task)])[0])
+    fit_novelty(readout, summaries)
+    readout.to(model.device)
+
+
+def blend(direct: Tensor, decoded: Tensor, right: Tensor) -> Tensor:
+    """The weights of the readout's and the decoder's logits that best explain validation answers."""
+    shares, sharpnesses = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), (1, 0.85, 0.7, 0.5)
+    weights = torch.tensor([[sharp * (1 - share), sharp * share] for share, sharp in product(shares, sharpnesses)])
+    losses = torch.stack([cross_entropy(a * direct + b * decoded, right, reduction="sum") for a, b in weights])
+    losses[1:] += BLEND_EVIDENCE
+    return weights[losses.argmin()]
+
+
+@torch.no_grad()
+def _read_texts(recipe: "W2TRecipe", texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    distinct = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    encoded = recipe.processor.encode_texts(list(distinct))
+    pieces = zip(*(part.to(recipe.model.device).split(8192) for part in encoded), strict=True)
+    meanings = torch.cat([recipe.model.meanings(*piece).cpu() for piece in pieces])
+    order = [distinct[text] for text in texts]
+    return meanings[order], encoded[2][order]
+
+
+@torch.no_grad()
+def _decoder_scores(recipe: "W2TRecipe") -> dict[int, Tensor]:
+    """By `id(row)`, the decoder's log-likelihood of each option or label of the validation rows."""
+    model, processor, scores = recipe.model, recipe.processor, {}
+    rows = [row for row in recipe.validation_rows if recipe.is_decoder_target(row)]
+    for patient in recipe.patients(rows, "Calibrating"):
+        candidates = [
+            processor.spell(row["choices"])
+            if row["choices"]
+            else [[token] for token in model.config.answer_tokens.get(row["task"], [])]
+            for row in patient.rows
+        ]
+        if not any(candidates):
+            continue
+        batch = {name: tensor.to(model.device) for name, tensor in recipe.collate([patient]).items()}
+        del batch["input_ids"], batch["labels"]
+        counts = [len(own) for own in candidates]
+        owners = torch.repeat_interleave(torch.tensor(counts, device=model.device))
+        forced = processor.teacher_force([candidate for own in candidates for candidate in own])
+        likelihoods = model.log_likelihoods(
+            model.read(**batch, summarised=False), owners, *(tensor.to(model.device) for tensor in forced.values())
+        )
+        scores |= dict(zip(map(id, patient.rows), likelihoods.cpu().split(counts), strict=True))
+    return scores
+
+
+def _fit_findings(recipe: "W2TRecipe", summaries: Tensor, places: dict[str, int], decoded: dict[int, Tensor]) -> Tensor:
+    """Returns each patient's findings as they would be had that patient been left out, as a new patient's are."""
+    readout, design = recipe.model.readout, Design.of(summaries)
+    weights = [design.general_weights()]
+    findings = [design.values @ weights[0]]
+    for route, name in enumerate(readout.tasks):
+        rows = [row for row in recipe.train_rows + recipe.validation_rows if row["task"] == name]
+        answers = recipe.tasks[name].answers
+        rows = [row for row in rows if (row["answer"] in answers if answers else row["time"] is not None)]
+        patients = torch.tensor([places[row["patient_id"]] for row in rows], dtype=torch.long)
+        if name in readout.survival_days:
+            times, events = (torch.tensor([float(row[key]) for row in rows]) for key in ("time", "event"))
+            fit = fit_survival(design, patients, times, events)
+            days = torch.tensor(readout.survival_days[name], dtype=torch.float32)
+            readout.baseline_hazard[route, : len(days)] = cumulative_hazard(
+                times, events, fit.left_out[:, 0] * fit.scale, days
+            )
+        else:
+            right = torch.tensor([answers.index(row["answer"]) for row in rows])
+            fit = fit_label(design, patients, right, len(answers))
+            held = [at for at, row in enumerate(rows) if id(row) in decoded]
+            by_decoder = torch.stack([decoded[id(rows[at])] for at in held]) if held else torch.zeros(0, len(answers))
+            readout.task_blend[route] = blend((fit.left_out * fit.scale + fit.bias)[held], by_decoder, right[held])
+        readout.finding_scale[readout.columns[name]] = fit.scale
+        readout.finding_bias[readout.columns[name]] = fit.bias
+        weights.append(fit.weights)
+        findings.append((design.values @ fit.weights).index_copy(0, patients, fit.left_out))
+    readout.summary_mean.copy_(design.mean)
+    readout.finding_weight.copy_(design.projection @ torch.cat(weights, dim=1))
+    return torch.cat(findings, dim=1)
+
+
+def _fit_options(recipe: "W2TRecipe", rows: list[Row], findings: Tensor, decoded: dict[int, Tensor]) -> None:
+    readout, questions = recipe.model.readout, [row["question"] for row in rows]
+    encoded: Any = recipe.processor.encode_options(questions, dict(enumerate(row["choices"] for row in rows)))
+    meanings, _ = _read_texts(recipe, [choice for row in rows for choice in row["choices"]])
+    options = Options(
+        encoded["question_index"], meanings, encoded["term_ids"], encoded["term_values"], encoded["term_option"]
+    )
+    counts = torch.tensor([len(row["choices"]) for row in rows])
+    right = torch.tensor([row["choices"].index(row["answer"]) for row in rows])
+    is_option = torch.arange(int(counts.max())) < counts[:, None]
+    closed = ClosedQuestions(options, _read_texts(recipe, questions)[0], findings, is_option, right)
+
+    is_held = torch.tensor([id(row) in decoded for row in rows])
+    readout.option_blend.copy_(torch.tensor([1.0, 0.0]))
+    if is_held.any():
+        before = {name: tensor.clone() for name, tensor in readout.state_dict().items()}
+        fit_wording(readout, closed, ~is_held)
+        fit_evidence(readout, closed, ~is_held)
+        direct = readout.wording_scores(options, closed.meanings) + readout.evidence_scores(options, findings)
+        by_decoder = pad_sequence([decoded.get(id(row), torch.zeros(len(row["choices"]))) for row in rows], True, -1e4)
+        weights = blend(closed.by_question(direct)[is_held], by_decoder[is_held], right[is_held])
+        readout.load_state_dict(before | {"option_blend": weights})
+    fit_wording(readout, closed, torch.ones_like(is_held))
+    fit_evidence(readout, closed, torch.ones_like(is_held))

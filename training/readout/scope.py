@@ -1,0 +1,79 @@
+"""Fits what tells the readout which task a question asks, and when a question or a slide is new to it."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+from torch import Tensor
+from torch.nn.functional import cross_entropy, embedding_bag, pad
+
+from dataset_builder.lexicon import Lexicon
+from dataset_builder.wording import load_knowledge, wordings
+from training.readout.optimise import inverse_spread, minimise, principal_axes
+from w2t_hf.models.readout import KNOWN_QUESTIONS, NOVELTY_AXES
+from w2t_hf.models.terms import words
+
+# Gives texts' meanings and hashed words.
+ReadTexts = Callable[[Sequence[str]], tuple[Tensor, Tensor]]
+MEANING_FREEDOM, WORD_FREEDOM = 4.0, 0.5
+MOST_OTHER_QUESTIONS = 4000
+
+
+def fit_router(readout: Any, read: ReadTexts, asked: dict[str, list[str]], others: Sequence[str]) -> None:
+    """Classify each task's wordings against each other, the other training questions, and questions on other things."""
+    if not readout.tasks:
+        return
+    vocabularies = [{word for question in asked[task] for word in words(question)} for task in readout.tasks]
+
+    def might_ask_a_task(question: str) -> bool:
+        content = set(words(question)) - ENGLISH_STOP_WORDS
+        return any(content <= vocabulary for vocabulary in vocabularies)
+
+    draws = random.Random(0)
+    subjects = [*Lexicon.load().entities, *(name.replace("_", " ") for name in load_knowledge().tasks)]
+    decoys = [question for subject in subjects for question in draws.sample(wordings(subject), 2)]
+    negatives = [*draws.sample(list(others), min(len(others), MOST_OTHER_QUESTIONS)), *decoys]
+    groups = [*(asked[task] for task in readout.tasks), [text for text in negatives if not might_ask_a_task(text)]]
+    meanings, terms = read([question for group in groups for question in group])
+    sizes = torch.tensor([len(group) for group in groups])
+    routes, inputs = torch.repeat_interleave(sizes), pad(meanings, (0, 1), value=1.0)
+    seen, places = pad(terms, (0, 1)).unique(return_inverse=True)
+
+    def loss(by_meaning: Tensor, by_word: Tensor) -> Tensor:
+        scores = inputs @ by_meaning * MEANING_FREEDOM
+        scores = scores + embedding_bag(places, by_word, mode="sum", padding_idx=0) * WORD_FREEDOM
+        misfit = cross_entropy(scores, routes, weight=200 / sizes.clamp(min=1), reduction="sum")
+        return misfit + (by_meaning.square().sum() + by_word.square().sum()) / 2
+
+    by_meaning, by_word = minimise(loss, (inputs.shape[1], len(groups)), (len(seen), len(groups)))
+    readout.route_meaning.copy_(by_meaning * MEANING_FREEDOM)
+    readout.route_terms.zero_()[seen] = by_word * WORD_FREEDOM
+
+
+def fit_familiarity(readout: Any, meanings: Tensor) -> None:
+    """Keep questions that cover the training ones, each as far as can be from those before it."""
+    kept, nearest = [0], meanings @ meanings[0]
+    while len(kept) < KNOWN_QUESTIONS and nearest.min() < 0.97:
+        kept.append(int(nearest.argmin()))
+        nearest = torch.maximum(nearest, meanings @ meanings[kept[-1]])
+    readout.known_questions.zero_()[: len(kept)] = meanings[kept]
+    # Each kept question's likeness to its nearest other shows how new a question of the same kind can be.
+    likeness = (meanings[kept] @ meanings[kept].T).fill_diagonal_(0).amax(1)
+    readout.least_familiarity.fill_(min(float(likeness.quantile(0.01)), float(nearest.min())))
+
+
+def fit_novelty(readout: Any, summaries: Tensor) -> None:
+    """Two thirds of the slides define the distance, and the rest, which it has not seen, set its limit."""
+    means = summaries[:, : len(readout.novelty_mean)]
+    is_held = torch.arange(len(means)) % 3 == 2
+    centre, scale = means[~is_held].mean(0), inverse_spread(means[~is_held])
+    axes, variances = principal_axes((means[~is_held] - centre) * scale, min(NOVELTY_AXES, len(means) // 6))
+    floor = variances[-1] if len(variances) else 1
+    readout.novelty_mean.copy_(centre)
+    readout.novelty_scale.copy_(scale)
+    readout.novelty_axes.zero_()[:, : len(variances)] = axes * (1 - floor / variances).sqrt()
+    held = readout.novelty(summaries[is_held] if is_held.any() else summaries)
+    # A small sample shows little of the tail, so its limit is wider.
+    readout.most_novelty.fill_(float(held.quantile(0.99)) * (1 + 10 / len(held)))

@@ -1,0 +1,1 @@
+"""A recipe builds one family of models and fits it. Presets name them."""

@@ -1,0 +1,157 @@
+"""Trains W2T: the decoder through the Trainer, and then the readout, if the preset has one."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModel, AutoTokenizer, GenerationConfig
+
+from training.readout.findings import survival_days
+from training.readout.fitting import SlideStatistics, fit_readout
+from training.recipes.base import Recipe
+from training.tokenization import train_tokenizer
+from training.trainer import Patient, Row
+from w2t_hf.models.configuration_slide import BagEncoderConfig
+from w2t_hf.models.configuration_w2t import W2TConfig
+from w2t_hf.models.modeling_w2t import W2TModel
+from w2t_hf.models.processing_w2t import W2TProcessor, plain_question
+
+PAPER_EXTRACTORS = {
+    "pubmedbert": "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext",
+    "bioclinicalbert": "emilyalsentzer/Bio_ClinicalBERT",
+}
+VOCAB_SIZE = 1536
+
+
+class W2TRecipe(Recipe):
+    kinds = ("label", "survival", "choice", "text")
+
+    def fit(self) -> tuple[Any, Any]:
+        self.model, self.processor = self.build()
+        self.model.to(self.args.device)
+        statistics = SlideStatistics()
+        if self.model.readout is not None or self.model.encoder.standardise:
+            for patient in self.patients(self.train_rows + self.validation_rows, "Reading bags"):
+                features, _ = self.model.visible_bags(**self.processor.encode_bags([patient.bag]))
+                statistics.add(patient.rows[0]["patient_id"], features)
+            mean, scale = statistics.patch_mean_and_scale()
+            self.model.encoder.feature_mean.copy_(mean)
+            self.model.encoder.feature_scale.copy_(scale)
+        self.read_questions_once()
+        self.run_trainer(self.model, self.collate, keep=self.is_decoder_target)
+        if self.model.readout is not None and self.args.should_save:
+            fit_readout(self, statistics)
+        return self.model, self.processor
+
+    def build(self) -> tuple[W2TModel, W2TProcessor]:
+        settings, extractor, question_tokenizer = self.settings, *self.load_extractor()
+        days, whole_answers = self.readout_answers() if settings["readout"] else ({}, {})
+        spelled = [row for row in self.train_rows if row["task"] not in whole_answers]
+        texts = [row["answer"] for row in spelled]
+        if extractor is None:
+            wordings = [question for task in self.tasks.values() for question in task.questions]
+            texts += map(plain_question, [row["question"] for row in self.train_rows] + wordings)
+        every_answer = [answer for answers in whole_answers.values() for answer in answers]
+        tokenizer, tokens = train_tokenizer(texts, whole_answers=every_answer, vocab_size=VOCAB_SIZE)
+
+        sizes = {name: settings[name] for name in ("hidden_size", "intermediate_size", "dropout")}
+        sizes["num_attention_heads"] = settings["heads"]
+        encoder = BagEncoderConfig(
+            feature_dim=self.dataset.feature_dim,
+            num_hidden_layers=settings["encoder_layers"],
+            input_dropout=settings["input_dropout"],
+            standardise=settings["standardise"],
+            **sizes,
+        )
+        config = W2TConfig(
+            encoder_config=encoder,
+            extractor_config=extractor and extractor.config,
+            vocab_size=len(tokenizer),
+            num_hidden_layers=settings["decoder_layers"],
+            use_readout=settings["readout"],
+            answer_tokens={task: [tokens[answer] for answer in answers] for task, answers in whole_answers.items()},
+            survival_days=days,
+            **sizes,
+            **self.config_fields(),
+        )
+        model = W2TModel(config)
+        if model.extractor is not None:
+            model.extractor.model.load_state_dict(extractor.state_dict())
+        processor = W2TProcessor(
+            tokenizer,
+            question_tokenizer or tokenizer,
+            wordings={name: task.questions for name, task in self.tasks.items() if task.kind in ("label", "survival")},
+            routed_tasks=sorted(whole_answers),
+            **self.processor_fields(),
+        )
+        longest = max(map(len, processor.spell([row["answer"] for row in spelled] or [""])))
+        model.generation_config = GenerationConfig(
+            num_beams=settings["num_beams"],
+            max_new_tokens=longest + 4,
+            early_stopping=settings["num_beams"] > 1,
+            suppress_tokens=[config.pad_token_id, config.bos_token_id],
+            **{name: getattr(config, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")},
+        )
+        return model, processor
+
+    def load_extractor(self) -> tuple[Any, Any]:
+        if (name := self.args.text_extractor) == "scratch":
+            return None, None
+        name = PAPER_EXTRACTORS.get(name.lower(), name)
+        try:
+            extractor, tokenizer = (
+                AutoModel.from_pretrained(name, dtype=torch.float32),
+                AutoTokenizer.from_pretrained(name),
+            )
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"The text extractor {name} did not load. Offline, give --text_extractor a local folder, or scratch. "
+                f"The cause: {str(error).splitlines()[0]}"
+            ) from error
+        # The weights travel inside the checkpoint, which must hold no local path.
+        extractor.config.name_or_path = ""
+        tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
+        return extractor, tokenizer
+
+    def readout_answers(self) -> tuple[dict[str, list[int]], dict[str, list[str]]]:
+        """The days of each survival curve, and all that each label or survival task can answer."""
+        days, answers = {}, {}
+        for name, task in self.tasks.items():
+            if task.kind == "label":
+                answers[name] = task.answers
+            elif task.kind == "survival":
+                days[name] = survival_days([row for row in self.train_rows if row["task"] == name])
+                medians = [f"median survival about {day} days" for day in days[name]]
+                answers[name] = [*medians, f"median survival not reached by {days[name][-1]} days"]
+        return days, answers
+
+    def is_decoder_target(self, row: Row) -> bool:
+        """With a readout, the decoder never learns a time: most are follow-up times, not times of death."""
+        return row["task"] in self.tasks and row["task"] not in self.model.config.survival_days
+
+    def read_questions_once(self) -> None:
+        """The extractor remembers what it reads, and is far quicker on all the questions together."""
+        if self.model.extractor is not None:
+            rows = self.train_rows + self.validation_rows
+            wordings = [question for task in self.tasks.values() for question in task.questions]
+            questions = sorted({*wordings, *(row["question"] for row in rows)})[:20_000]
+            ids, mask, _ = self.processor.encode_texts(questions)
+            self.model.extractor(ids, mask)
+
+    def collate(self, patients: list[Patient]) -> dict[str, torch.Tensor]:
+        questions, slide_index = [], []
+        for slide, patient in enumerate(patients):
+            for row in patient.rows:
+                wordings = self.tasks[row["task"]].questions
+                questions.append(patient.draws.choice(wordings) if patient.draws and wordings else row["question"])
+                slide_index.append(slide)
+        rows = [row for patient in patients for row in patient.rows]
+        answers = self.processor.spell([row["answer"] for row in rows])
+        for at, row in enumerate(rows):
+            tokens, known = self.model.config.answer_tokens.get(row["task"]), self.tasks[row["task"]].answers
+            if tokens and row["answer"] in known:
+                answers[at] = [tokens[known.index(row["answer"])]]
+        return {
+            **self.processor.encode_bags([patient.bag for patient in patients]),
+            **self.processor.encode_questions(questions, slide_index, [row["task"] for row in rows]),
+            **self.processor.teacher_force(answers),
+        }

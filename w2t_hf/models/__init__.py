@@ -1,0 +1,16 @@
+"""Models and processors. These files travel with a checkpoint, so they import only their siblings and the HF stack."""
+
+from transformers import AutoConfig, AutoModel, AutoProcessor
+
+from .modeling_w2t import W2TModel
+from .processing_w2t import W2TProcessor
+
+for model_class, processor_class in [(W2TModel, W2TProcessor)]:
+    config_class = model_class.config_class
+    AutoConfig.register(config_class.model_type, config_class)
+    AutoModel.register(config_class, model_class)
+    AutoProcessor.register(config_class, processor_class)
+    # These make `save_pretrained` copy the code, for `trust_remote_code=True`.
+    config_class.register_for_auto_class()
+    model_class.register_for_auto_class("AutoModel")
+    processor_class.register_for_auto_class()
