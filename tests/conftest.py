@@ -1,9 +1,11 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 from w2t_cli.main import main
 
@@ -32,3 +34,31 @@ def w2t(monkeypatch, capsys):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """Gives `make(name, fill)`: a folder that `fill` writes once a run, however many workers ask for it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
+
+    def make(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def demo_run(shared_folder):
+    """The folder that a real `w2t demo` left, with what it printed in `output.txt`. W2T_TEST_DEMO names a ready one."""
+
+    def run_demo(out):
+        done = subprocess.run([sys.executable, "-m", "w2t_cli", "demo", "--out", out], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        (out / "output.txt").write_text(done.stdout)
+
+    return Path(os.environ.get("W2T_TEST_DEMO") or shared_folder("demo", run_demo))

@@ -24,7 +24,7 @@ REMEMBERED_BAG_BYTES = 256 * 2**20
 class Patient:
     bag: Bag
     rows: list[Row]
-    # Depends on the seed, the epoch and the patient alone, so a resumed or shared run draws the same. None in validation.
+    # Set in training. It depends on the seed, epoch and patient alone, so a resumed or shared run draws the same.
     draws: random.Random | None = None
 
 
