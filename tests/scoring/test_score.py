@@ -41,6 +41,18 @@ def test_empty_and_gibberish_answers_score_no_better_than_chance(score, request,
     assert all("absent" in control for control in metrics["controls"].values())
 
 
+def test_the_released_rules_give_their_known_figures_to_constant_answers(score, real_data):
+    pairs = json.loads((real_data / "wsi-vqa/WsiVQA_test.json").read_text())
+    for pair in pairs:
+        open_answer = "infiltrating ductal carcinoma" if "histological" in pair["Question"] else "positive"
+        pair["prediction"] = "zzz" if "Choice" in pair else open_answer
+    released = score(pairs).metrics["released"]
+    figures = [
+        released[key]["value"] for key in ("choice_accuracy", "histological_type_f1", "progesterone_receptor_f1")
+    ]
+    assert figures == pytest.approx([0.99, 0.917, 0.806], abs=1e-3)
+
+
 def test_our_own_predictions_score_the_same_with_or_without_the_dataset(w2t, score, reader, cohort, results, tmp_path):
     w2t("crossval", "--dataset", cohort.root, "--out", tmp_path / "out", "--no-meteor", "--num-folds", 3)
     ours = results(tmp_path / "out")
@@ -88,6 +100,14 @@ def test_ties_excluded_answers_and_predicted_times(score):
     assert metrics["choice_accuracy"]["value"] == 0
     assert (metrics["her2_auroc"]["value"], metrics["her2_accuracy"]["value"], metrics["her2_f1"]["n"]) == (1, 1, 2)
     assert metrics["survival_c_index"]["value"] == 1
+
+
+def test_controls_land_at_chance_on_balanced_classes(score):
+    lines = [
+        {"patient_id": n, "question": "Side?", "task": "side", "answer": "xy"[n % 2], "prediction": "x", "fold": n // 4}
+        for n in range(8)
+    ]
+    assert score(lines).metrics["controls"]["majority"]["side_accuracy"]["value"] == 0.5
 
 
 def test_captions_get_the_text_figures_with_the_users_lexicon(score, tmp_path):

@@ -116,7 +116,7 @@ def task_section(rows: list[Row], task: Task, metrics: list[Metric], *, scope: s
     return Section(title[:1].upper() + title[1:], f"{task.name}_", kept, metrics, scope or summary)
 
 
-def decided(answer: Answer) -> str:
+def _decided(answer: Answer) -> str:
     """The prediction, unless its two likeliest options tie: then only their order chose between them."""
     likeliest = sorted((answer.get("probabilities") or {}).values())[-2:]
     return "" if len(likeliest) == 2 and likeliest[0] == likeliest[1] else answer["prediction"]
@@ -129,7 +129,7 @@ def predicted_classes(answers: list[Answer], task: Task) -> list[int]:
         if answer["prediction"] in task.excluded and answer.get("probabilities"):
             shares = labels.class_probabilities([answer["probabilities"]], task.classes)[0]
             return task.classes[shares.argmax()] if (shares == shares.max()).sum() == 1 else ""
-        return decided(answer)
+        return answer["prediction"]
 
     return labels.class_indices(list(map(scored, answers)), task)
 
@@ -150,7 +150,7 @@ def risks(answers: list[Answer]) -> Array:
 
 
 def _choice_accuracy(rows: list[Row], answers: list[Answer]) -> Statistic:
-    return choice.choice_accuracy(list(map(decided, answers)), column(rows, "answer"), column(rows, "choices"))
+    return choice.choice_accuracy(list(map(_decided, answers)), column(rows, "answer"), column(rows, "choices"))
 
 
 def _c_index(rows: list[Row], answers: list[Answer]) -> Statistic:
