@@ -40,3 +40,39 @@ def embed(
     if os.environ.get("RANK", "0") == "0":
         print(f"{summary}\nBags are in {out}, and pictures of their patches in {out / 'masks'}.")
         raise typer.Exit(1 if summary.failed else 0)
+
+
+@app.command()
+def pretrain_encoder(
+    slides: Slides,
+    out: Annotated[Path, Option(help="The folder for the encoder. A rerun goes on where it stopped.")],
+    architecture: Annotated[str, Option(help="One of timm's ViTs.")] = "vit_small_patch16_224",
+    image_size: Annotated[int, Option(min=32, help="Side of the network's input.")] = 224,
+    mpp: Mpp = 0.5,
+    patch_size: Annotated[int, Option(help="Side of a patch in pixels.")] = 256,
+    slide_mpp: SlideMpp = None,
+    steps: int = 100_000,
+    batch_size: Annotated[int, Option(help="Patches in a step, for each process.")] = 64,
+    learning_rate: float = 5e-4,
+    local_views: Annotated[int, Option(min=0, help="Small crops of each patch, beside two large ones.")] = 8,
+    prototypes: Annotated[int, Option(min=2, help="Outputs of DINO's head.")] = 65_536,
+    workers: Annotated[int, Option(min=0, help="Processes that read and crop patches.")] = min(8, os.cpu_count() or 1),
+    seed: int = 0,
+) -> None:
+    """Pre-train a patch encoder with DINO on your own slides. Leave test patients out."""
+    from training import pretrain_encoder as dino
+
+    settings = dino.PretrainSettings(
+        architecture=architecture,
+        image_size=image_size,
+        mpp=mpp,
+        patch_size=patch_size,
+        steps=steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        local_views=local_views,
+        prototypes=prototypes,
+        seed=seed,
+    )
+    losses = dino.pretrain_encoder(slides, out, settings, slide_mpp=slide_mpp, workers=workers)
+    print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. Use it: w2t embed SLIDES --encoder {out} --out DIR")

@@ -92,14 +92,13 @@ _IDS = {_spelling(name): row.id for row in reversed(ENCODERS.values()) for name 
 def canonical_encoder(name: str | Path) -> str:
     """The one id under which bags record an encoder. A local folder's id is its name and a hash of what it holds."""
     name = re.sub(r"^hf[-_]hub:", "", str(name).strip())
-    hub_id = f"timm/{name}" if re.fullmatch(r"\w+\.\w+", name) else name
-    if known := _IDS.get(_spelling(hub_id)) or _IDS.get(_spelling(name)):
-        return known
     folder = Path(name).expanduser().resolve()
+    # As in transformers, a folder comes first: a user's own `dino` must never mean the published one.
     if (folder / "config.json").is_file():
         files = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".bin"))
         return f"{LOCAL}{folder.name}@{_digest(tuple((path, path.stat().st_mtime_ns) for path in files))}"
-    return hub_id
+    hub_id = f"timm/{name}" if re.fullmatch(r"\w+\.\w+", name) else name
+    return _IDS.get(_spelling(hub_id)) or _IDS.get(_spelling(name)) or hub_id
 
 
 @cache
@@ -113,5 +112,5 @@ def _digest(files: tuple[tuple[Path, int], ...]) -> str:
 
 def encoder_terms(encoder_id: str | None) -> str | None:
     """The licence terms of an encoder in the table, for a model card."""
-    spec = ENCODERS.get(canonical_encoder(encoder_id)) if encoder_id else None
+    spec = ENCODERS.get(_IDS.get(_spelling(encoder_id or ""), ""))
     return spec.terms if spec else None

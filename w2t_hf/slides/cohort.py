@@ -67,6 +67,8 @@ def embed_slides(
     if not slides:
         raise FileNotFoundError("No slide was found. Name slide files, such as .svs, .ndpi or .tif, or their folder.")
     scales = given_scales(slide_mpp, slides)
+    if slide_mpp is not None and not scales:
+        raise ValueError(f"{slide_mpp} gives a scale for none of the slides, such as {next(iter(slides))}.")
     with _processes() as (rank, processes):
         out = check_folder(out, KIND) if rank == 0 else Path(out)
         model = load_encoder(encoder, weights=weights)

@@ -44,7 +44,8 @@ def open_bag(
             unknown = ", ".join(key.replace("_", " ") for key, value in vars(provenance).items() if value is None)
             raise ValueError(
                 f"{path.name} cannot be embedded as the model's training bags were (unknown: {unknown}). "
-                "Give a bag made in the same way, or rebuild the dataset with --bag-encoder, --mpp and --patch-size."
+                "Give a bag made in the same way. Or train on bags from `w2t embed`, or on bags declared with "
+                "--bag-encoder (one that W2T knows by name), --mpp and --patch-size."
             )
         if bag_encoder and name.startswith(LOCAL) and canonical_encoder(bag_encoder) == name:
             name = bag_encoder

@@ -18,7 +18,8 @@ class Encoder:
         from w2t_hf.slides.speedups import speed_up
 
         self.spec, self.device, self.half = spec, device, _half_precision(device)
-        self.network = speed_up(network.requires_grad_(False)).to(device)
+        cls_only, float32_cpu = spec.pooling == "cls", self.half is None
+        self.network = speed_up(network.requires_grad_(False), cls_only=cls_only, float32_cpu=float32_cpu).to(device)
         steps = spec.preprocessing
         self._mean, self._std = (255 * torch.tensor(v, device=device).view(3, 1, 1) for v in (steps.mean, steps.std))
         # On a CPU, small batches keep each layer's output in the cache.

@@ -68,7 +68,8 @@ def _folder_files(folder: Path) -> list[Path]:
 
 
 def _name_slides(paths: Iterable[Path]) -> dict[str, Path]:
-    by_name, named = defaultdict(list), {}
+    by_name: dict[str, list[Path]] = defaultdict(list)
+    named: dict[str, Path] = {}
     for path in _one_file_a_series(paths):
         by_name[slide_id(path).casefold()].append(path)  # Some file systems ignore case.
     for same in by_name.values():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -54,7 +55,7 @@ def load_network(name: str, weights: Path | None = None) -> tuple[Pooled, Encode
     if encoder_id.startswith(LOCAL):
         source = _local_folder(name, encoder_id, weights)
     elif spec is None and "/" not in encoder_id and timm.is_model(encoder_id):
-        if hub_id := timm.models.get_pretrained_cfg(encoder_id).hf_hub_id:
+        if hub_id := timm.get_pretrained_cfg_value(encoder_id, "hf_hub_id"):
             return load_network(hub_id, weights)
         raise ValueError(f"timm has no pretrained weights for {name}. Choose another encoder.")
     else:
@@ -69,7 +70,9 @@ def load_network(name: str, weights: Path | None = None) -> tuple[Pooled, Encode
 
 
 def _timm_network(source: str, spec: EncoderSpec | None, encoder_id: str) -> tuple[nn.Module, EncoderSpec]:
-    arguments = {key: _LAYERS.get(value, value) for key, value in spec.arguments.items()} if spec else {}
+    arguments: dict[str, Any] = (
+        {key: _LAYERS.get(value, value) for key, value in spec.arguments.items()} if spec else {}
+    )
     if spec and spec.pooling == "layer3 mean":
         arguments |= {"features_only": True, "out_indices": (3,)}
     else:

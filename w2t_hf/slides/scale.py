@@ -47,20 +47,22 @@ def given_scales(slide_mpp: str | Path | float | None, slides: Mapping[str, Path
         return dict.fromkeys(slides, parse_mpp(str(slide_mpp)))
     from w2t_hf.tables import find_column, read_table
 
-    names = ("slide", "slide_id", "wsi", "file", "filename"), ("mpp", "slide_mpp")
-    table = read_table(Path(slide_mpp), required=names)
+    table = read_table(Path(slide_mpp))
+    columns = [
+        find_column(table, "slide", "slide_id", "wsi", "file", "filename"),
+        find_column(table, "mpp", "slide_mpp"),
+    ]
+    if None in columns:
+        raise ValueError(f"{slide_mpp} needs the columns slide and mpp. Its columns are: {', '.join(table)}.")
     listed: dict[str, float] = {}
-    for line, name, value in table[[find_column(table, *alternatives) for alternatives in names]].itertuples():
+    for line, name, value in table[columns].itertuples():
         if value:
             mpp = parse_mpp(value, f"The mpp on line {line} of {slide_mpp}")
             if listed.setdefault(name.replace("\\", "/").rpartition("/")[2].casefold(), mpp) != mpp:
                 raise ValueError(f"{slide_mpp} gives {name} a second scale on line {line}. Keep one.")
-    scales = {
+    return {
         name: listed[key]
         for name, path in slides.items()
         for key in map(str.casefold, (slide_id(path), path.name, name))
         if key in listed
     }
-    if not scales:
-        raise ValueError(f"{slide_mpp} gives a scale for none of the slides, such as {next(iter(slides))}.")
-    return scales

@@ -36,10 +36,11 @@ def _whiten_glass(pixels: np.ndarray, glass: np.ndarray) -> np.ndarray:
 def _pen_or_black(pixels: np.ndarray, stained: np.ndarray, texture: np.ndarray) -> np.ndarray:
     red, green, blue = cv2.split(cv2.blur(pixels, (3, 3)).astype(np.int16))
     # Haematoxylin and eosin both absorb green most. Green and blue inks absorb red.
-    cool = green - red > 12
+    cool = green - red > np.minimum(12, red // 10)
     if cool.sum() > stained.sum() / 3 and np.median(texture[cool]) > 2:
         cool[:] = False  # So much blue, with the grain of tissue, is another stain.
-    black = np.maximum(np.maximum(red, green), blue) < 85
+    # Overstained nuclei are as dark as black ink, but purple.
+    black = (np.maximum(np.maximum(red, green), blue) < 85) & (blue - green < 30)
     # Blood is as red as red ink, but not as smooth.
     warm = (red - green > 70) & (blue - green < 0.4 * (red - green)) & (texture < 2)
     # Single nuclei can be as dark or as blue. A stroke is wider, and fades at its edges.
