@@ -14,6 +14,15 @@ class Preset:
     model: dict[str, Any] = field(default_factory=dict)
 
 
+def _mil(pooling: str, *, learning_rate: float = 1.5e-3, epochs: int = 6, **model: Any) -> Preset:
+    training = {"learning_rate": learning_rate, "num_train_epochs": epochs, "weight_decay": 0.05, "warmup_steps": 0.05}
+    return Preset(
+        "mil:MILRecipe",
+        training=training | {"least_steps": 12 * epochs, "per_device_train_batch_size": 32},
+        model={"pooling": pooling, "hidden_size": 128, "dropout": 0.25, "batch_patches": 16_384, **model},
+    )
+
+
 PRESETS = {
     "default": Preset(
         "w2t:W2TRecipe",
@@ -64,6 +73,11 @@ PRESETS = {
             "readout": False,
         },
     ),
+    "linear": Preset("mil:LinearRecipe"),
+    "max-pooling": _mil("max", learning_rate=2e-3),
+    "abmil": _mil("attention", attention_size=64),
+    "clam-sb": _mil("attention", attention_size=64, instance_weight=0.3, instances=8),
+    "transmil": _mil("transformer", learning_rate=5e-4, epochs=4, heads=4, landmarks=256),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .modeling_slide import IGNORED, Answer, Questions
-from .processing_w2t import answer_key
+from .processing_slide import answer_key
 
 UNFAMILIAR_QUESTION = "The question is unlike any in training."
 UNFAMILIAR_SLIDE = "The slide is unlike any in training."

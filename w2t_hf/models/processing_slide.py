@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from importlib import import_module, util
 from os import PathLike
 from typing import Any
@@ -12,8 +13,16 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
+from .terms import words
+
 # Scanners of one nominal magnification differ by this much.
 MPP_TOLERANCE = 0.1
+MAX_TEXT_CHARACTERS = 2000
+MAX_OPTIONS = 100
+
+
+def answer_key(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".")
 
 
 def read_bag(bag: Any) -> tuple[str, Tensor, dict[str, Any] | None]:
@@ -33,15 +42,20 @@ def read_bag(bag: Any) -> tuple[str, Tensor, dict[str, Any] | None]:
 
 
 class SlideProcessor(ProcessorMixin):
-    """`provenance` says how the training bags were made. Subclasses add their tokenizers."""
+    """`provenance` says how the training bags were made. Subclasses add their tokenizers.
+
+    `wordings` maps each label or survival task to its known questions.
+    """
 
     def __init__(
         self,
         feature_dim: int = 1024,
         provenance: dict[str, Any] | None = None,
         max_patches: int = 1_000_000,
+        wordings: dict[str, list[str]] | None = None,
         **attributes: Any,
     ) -> None:
+        self.wordings = wordings or {}
         self.feature_dim, self.provenance, self.max_patches = feature_dim, provenance or {}, max_patches
         super().__init__(**attributes)
 
@@ -87,6 +101,30 @@ class SlideProcessor(ProcessorMixin):
         checked = [self.check_bag(bag) for bag in bags]
         features = checked[0] if len(checked) == 1 else torch.cat(checked)
         return BatchFeature({"features": features, "bag_sizes": torch.tensor([len(bag) for bag in checked])})
+
+    @cached_property
+    def _task_by_words(self) -> dict[tuple[str, ...], str]:
+        return {words(question): task for task, questions in self.wordings.items() for question in questions}
+
+    def task_of(self, question: str, declared: str | None = None) -> str | None:
+        """The declared task if this checkpoint knows it, or else the task of a known wording."""
+        self.check_text(question, "question")
+        return declared if declared in self.wordings else self._task_by_words.get(words(question))
+
+    @staticmethod
+    def check_text(text: Any, what: str) -> None:
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError(f"Each {what} must be text, and not empty; got {text!r}.")
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise ValueError(f"The {what} {text[:40]!r}... is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+
+    def check_choices(self, choices: Sequence[str]) -> list[str]:
+        """The distinct options."""
+        if isinstance(choices, str) or len(choices) > MAX_OPTIONS:
+            raise ValueError(f"`choices` must be a list of at most {MAX_OPTIONS} options.")
+        for choice in choices:
+            self.check_text(choice, "option")
+        return list(dict.fromkeys(choices))
 
     @staticmethod
     def as_list(bags: Any) -> list[Any]:

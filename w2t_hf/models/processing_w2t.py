@@ -1,7 +1,6 @@
 """Prepares bags, questions, answers and options for W2T."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -12,18 +11,11 @@ from transformers import BatchFeature
 
 from .modeling_slide import IGNORED
 from .processing_slide import SlideProcessor
-from .terms import option_terms, text_terms, words
-
-MAX_TEXT_CHARACTERS = 2000
-MAX_OPTIONS = 100
+from .terms import option_terms, text_terms
 
 
 def plain_question(text: str) -> str:
     return " ".join(text.replace("_", " ").lower().split())
-
-
-def answer_key(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".")
 
 
 def pad_rows(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
@@ -36,7 +28,7 @@ def pad_rows(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
 class W2TProcessor(SlideProcessor):
     """`tokenizer` spells answers; `question_tokenizer` is the text extractor's, or the same one.
 
-    `wordings` maps each label or survival task to its known questions, and `routed_tasks` lists the readout's tasks.
+    `routed_tasks` lists the readout's tasks.
     """
 
     def __init__(
@@ -49,9 +41,9 @@ class W2TProcessor(SlideProcessor):
         wordings: dict[str, list[str]] | None = None,
         routed_tasks: list[str] | None = None,
     ) -> None:
-        self.wordings, self.routed_tasks = wordings or {}, routed_tasks or []
+        self.routed_tasks = routed_tasks or []
         super().__init__(
-            feature_dim, provenance, max_patches, tokenizer=tokenizer, question_tokenizer=question_tokenizer
+            feature_dim, provenance, max_patches, wordings, tokenizer=tokenizer, question_tokenizer=question_tokenizer
         )
 
     def __call__(  # type: ignore[override]
@@ -90,30 +82,6 @@ class W2TProcessor(SlideProcessor):
         else:
             inputs.update(self.teacher_force(self.spell(answers)))
         return BatchFeature({**inputs, **(self.encode_bags(list(distinct.values())) if given else {})})
-
-    @cached_property
-    def _task_by_words(self) -> dict[tuple[str, ...], str]:
-        return {words(question): task for task, questions in self.wordings.items() for question in questions}
-
-    def task_of(self, question: str, declared: str | None = None) -> str | None:
-        """The declared task if this checkpoint knows it, or else the task of a known wording."""
-        self.check_text(question, "question")
-        return declared if declared in self.wordings else self._task_by_words.get(words(question))
-
-    @staticmethod
-    def check_text(text: Any, what: str) -> None:
-        if not isinstance(text, str) or not text.strip():
-            raise ValueError(f"Each {what} must be text, and not empty; got {text!r}.")
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise ValueError(f"The {what} {text[:40]!r}... is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
-
-    def check_choices(self, choices: Sequence[str]) -> list[str]:
-        """The distinct options."""
-        if isinstance(choices, str) or len(choices) > MAX_OPTIONS:
-            raise ValueError(f"`choices` must be a list of at most {MAX_OPTIONS} options.")
-        for choice in choices:
-            self.check_text(choice, "option")
-        return list(dict.fromkeys(choices))
 
     def encode_texts(self, texts: Sequence[str]) -> tuple[Tensor, Tensor, Tensor]:
         """Token ids, their mask and hashed words, for the text extractor and the readout."""

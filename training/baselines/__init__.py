@@ -1,0 +1,1 @@
+"""The objectives and fits of the multiple-instance and linear baselines."""
