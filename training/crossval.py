@@ -181,7 +181,13 @@ class _Runner:
         path = train(arguments, train_rows=[row for row in self.everyone if row["fold"] != fold])
         processes.wait_for_everyone()
         held_out = [row for row in self.rows if row["fold"] == fold]
-        answers = answer_rows(Checkpoint.load(path), self.data, held_out, full=variant.full)
+        checkpoint = Checkpoint.load(path)
+        if seen := (checkpoint.training_patients or set()) & {row["patient_id"] for row in held_out}:
+            raise ValueError(
+                f"The model given to --adapt_from was trained on {len(seen):,} patients of fold {fold}, such as "
+                f"{min(seen)}. Give --folds a table without them."
+            )
+        answers = answer_rows(checkpoint, self.data, held_out, full=variant.full)
         if processes.is_main():
             record = {"settings": self._settings(variant), "full": variant.full, "answers": answers}
             write_json(self._folder(variant, fold) / "answers.json", record)

@@ -55,6 +55,18 @@ def reproduce(
     show_metrics(metrics, out / "report")
 
 
+@app.command()
+def merge(
+    adapter: Annotated[str, typer.Argument(help="A folder that `w2t train --adapt_from` wrote, or its Hub id.")],
+    out: Annotated[Path, Option(help="The folder for the whole checkpoint.")],
+) -> None:
+    """Merge a LoRA adapter into its base model."""
+    from w2t_hf.checkpoint import Checkpoint
+
+    Checkpoint.load(adapter, device="cpu").save(out)
+    print(f"The checkpoint is in {out}")
+
+
 @app.command(context_settings=PASS_ON, add_help_option=False)
 def train(context: typer.Context) -> None:
     """Train a preset: --dataset NAME --output_dir DIR [--preset NAME]. It is `accelerate launch train.py`."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
@@ -11,11 +12,14 @@ from typing import Any
 import torch
 
 from w2t_hf.bags import Bag, Provenance, pool_bags
+from w2t_hf.files import atomic_folder
 from w2t_hf.tasks import Task
 
 # It names patients, so it stays beside the weights and is never uploaded.
 TRAINING_RECORD = "training_record.json"
-Source = str | Path | Bag | torch.Tensor
+ADAPTER_CONFIG, ADAPTER_BASE = "adapter_config.json", "adapter_base.json"
+# Nothing loads without one of these, so a writer removes them first and puts them in place last.
+KEYSTONES = ("config.json", ADAPTER_CONFIG)
 
 
 class Checkpoint:
@@ -31,16 +35,34 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: str | Path, *, device: str | torch.device | None = None) -> "Checkpoint":
-        """Open a folder or a Hub id, on the accelerator if there is one."""
+        """Open a folder or a Hub id, on the accelerator if there is one. An adapter is merged into its base model."""
         folder = find_checkpoint(path)
         from transformers import AutoModel, AutoProcessor
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        model = AutoModel.from_pretrained(folder, trust_remote_code=False)
+        is_adapter = (folder / ADAPTER_CONFIG).is_file()
+        model = _merge_adapter(folder) if is_adapter else AutoModel.from_pretrained(folder, trust_remote_code=False)
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return cls(model.to(device), processor, folder)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.folder is not None and (self.folder / ADAPTER_CONFIG).is_file()
+
+    def save(self, out: str | Path) -> None:
+        """Write a whole checkpoint, which needs no base model, with this one's card and record of patients."""
+        if self.folder is not None and self.folder.resolve() == Path(out).resolve():
+            raise ValueError(f"{out} is the checkpoint itself. Name another folder.")
+        if is_finished(Path(out)):
+            raise FileExistsError(f"{out} already holds a model. Name a new or empty folder.")
+        with atomic_folder(out, "checkpoint") as folder:
+            self.model.save_pretrained(folder)
+            self.processor.save_pretrained(str(folder))
+            for name in ("README.md", TRAINING_RECORD):
+                if self.folder is not None and (self.folder / name).is_file():
+                    shutil.copyfile(self.folder / name, folder / name)
 
     @cached_property
     def hash(self) -> str:
@@ -56,7 +78,9 @@ class Checkpoint:
         """The training and validation patients, or `None` when the record is absent, as it is after a download."""
         if self.folder is None or not (self.folder / TRAINING_RECORD).is_file():
             return None
-        return set(json.loads((self.folder / TRAINING_RECORD).read_bytes())["patients"])
+        record = json.loads((self.folder / TRAINING_RECORD).read_bytes())
+        inherited = record.get("inherited_patients", [])
+        return None if inherited is None else {*record["patients"], *inherited}
 
     def open_bag(
         self,
@@ -121,6 +145,26 @@ class Checkpoint:
         return answers
 
 
+def _merge_adapter(folder: Path) -> Any:
+    from peft import PeftModel
+
+    name = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+    try:
+        base = Checkpoint.load(name, device="cpu")
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"{folder} is an adapter, and its base model {name} is not there. "
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to where that model is now."
+        ) from error
+    if base.hash != json.loads((folder / ADAPTER_BASE).read_bytes())["hash"]:
+        raise ValueError(f"{folder} adapts other weights than those now in {name}. Restore them, or adapt again.")
+    return PeftModel.from_pretrained(base.model, str(folder)).merge_and_unload()
+
+
+def is_finished(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in KEYSTONES)
+
+
 def find_checkpoint(path: str | Path) -> Path:
     """The checkpoint's folder, downloaded first if `path` is a Hub id."""
     folder = Path(path).expanduser()
@@ -134,6 +178,6 @@ def find_checkpoint(path: str | Path) -> Path:
             folder = Path(snapshot_download(str(path)))
         except (OSError, ValueError) as error:
             raise FileNotFoundError(f"{missing} The Hub has no such model that you can read, either.") from error
-    if not (folder / "processor_config.json").is_file() or not (folder / "config.json").is_file():
+    if not is_finished(folder) or not (folder / "processor_config.json").is_file():
         raise ValueError(f"{path} is not a finished W2T checkpoint. If training stopped early, run it again to resume.")
     return folder

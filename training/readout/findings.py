@@ -50,19 +50,19 @@ class Design:
         weights[columns, torch.arange(len(columns)) + 1] = 0.7
         return weights
 
-    def regress(self, patients: Tensor, target: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Weights on `values` that predict the standardised target, and each patient's leave-one-out prediction.
+    def regress(self, patients: Tensor, known: Tensor, target: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights on `values` that add to `known` to predict the standardised target, and leave-one-out predictions.
 
         Each view's prior variance and the noise are set by maximising the evidence, so nothing is tuned by hand to an
         encoder or a cohort's size.
         """
-        importance = torch.ones(len(patients)) if importance is None else importance / importance.mean()
-        root, values = importance.sqrt().double(), self.values[patients].double()
-        inputs = (values - (values * root[:, None] ** 2).mean(0)) * root[:, None]
-        wanted = (target - (target * importance).mean()) * root
+        importance = (importance / importance.mean()).double()
+        root, values = importance.sqrt(), self.values[patients].double()
+        centre = importance @ values / len(values)
+        inputs, wanted = (values - centre) * root[:, None], (target - (target * importance).mean()) * root
         if not inputs.shape[1] or not wanted.square().mean() > 1e-12:
-            return torch.zeros(inputs.shape[1]), torch.zeros(len(patients))
-        wanted = wanted / wanted.square().mean().sqrt()
+            return torch.zeros(inputs.shape[1]), known
+        wanted = wanted / wanted.square().mean().sqrt() - known * root
         gram, pull, views = inputs.T @ inputs, inputs.T @ wanted, self.view_of_column
         prior = variance = torch.tensor(list(VIEW_PRIORS.values()), dtype=torch.float64)
         noise = torch.tensor(1.0)
@@ -76,7 +76,7 @@ class Design:
             noise = (residuals.square().sum() + 0.1) / (len(wanted) - determined.sum()).clamp(min=1)
         leverage = ((inputs @ hat) * inputs).sum(1)
         left_out = (wanted - residuals / (1 - leverage).clamp(min=1e-3)) / root
-        return weights.float(), (left_out + (values * root[:, None] ** 2).mean(0) @ weights).float()
+        return weights.float(), (known + left_out + centre @ weights).float()
 
 
 @dataclass
@@ -89,12 +89,12 @@ class TaskFit:
     bias: Tensor
 
 
-def fit_label(design: Design, patients: Tensor, answers: Tensor, count: int) -> TaskFit:
+def fit_label(design: Design, patients: Tensor, known: Tensor, answers: Tensor) -> TaskFit:
     """Calibrated on leave-one-out predictions, which every patient has and none has seen its own label for."""
+    count = known.shape[1]
     targets = one_hot(answers, count).float()
-    weights, left_out = (
-        torch.stack(part, 1) for part in zip(*(design.regress(patients, one) for one in targets.T), strict=True)
-    )
+    fits = [design.regress(patients, known[:, at], targets[:, at], torch.ones(len(answers))) for at in range(count)]
+    weights, left_out = (torch.stack(part, 1) for part in zip(*fits, strict=True))
     frequency = (targets.sum(0) + 0.1) / (len(answers) + 0.1 * count)
     # As in discriminant analysis, the same finding moves the odds of a rare answer further.
     reach = (frequency * (1 - frequency)).clamp(min=0.02).rsqrt()
@@ -115,11 +115,11 @@ def cumulative_hazard(times: Tensor, events: Tensor, log_ratios: Tensor, at: Ten
     return steps[torch.searchsorted(times, at, right=True)]
 
 
-def fit_survival(design: Design, patients: Tensor, times: Tensor, events: Tensor) -> TaskFit:
+def fit_survival(design: Design, patients: Tensor, known: Tensor, times: Tensor, events: Tensor) -> TaskFit:
     """A proportional-hazards model: a Newton step from no effect, then its scale by Cox's partial likelihood."""
     expected = cumulative_hazard(times, events, torch.zeros(len(times)), times)
     importance = expected + 0.07 * events.mean().clamp(min=1e-3)
-    weights, left_out = design.regress(patients, (events - expected) / importance, importance)
+    weights, left_out = design.regress(patients, known[:, 0], (events - expected) / importance, importance)
     latest_first = times.argsort(descending=True)
     last_tied = torch.searchsorted(-times[latest_first], -times, right=True) - 1
 
@@ -133,7 +133,7 @@ def fit_survival(design: Design, patients: Tensor, times: Tensor, events: Tensor
 
 def survival_days(rows: list[Row]) -> list[int]:
     """Evenly spaced days, as far as a twentieth of the patients were followed."""
-    horizon = max(float(np.quantile([row["time"] for row in rows if row["time"] is not None] or [1], 0.95)), 1)
+    horizon = max(float(np.quantile([row["time"] for row in rows], 0.95)), 1)
     fitting = [step for step in CURVE_STEPS_IN_DAYS if horizon / step <= MOST_CURVE_POINTS]
     step = min(fitting, default=CURVE_STEPS_IN_DAYS[-1])
     return list(range(step, int(horizon) + 1, step))[: 4 * MOST_CURVE_POINTS]

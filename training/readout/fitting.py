@@ -14,7 +14,7 @@ from training.readout.findings import Design, cumulative_hazard, fit_label, fit_
 from training.readout.options import ClosedQuestions, fit_evidence, fit_wording
 from training.readout.scope import fit_familiarity, fit_novelty, fit_router
 from training.trainer import Row
-from w2t_hf.models.readout import Options, summarise
+from w2t_hf.models.readout import GENERAL_FINDINGS, Options, summarise
 
 if TYPE_CHECKING:
     from training.recipes.w2t import W2TRecipe
@@ -50,6 +50,7 @@ def fit_readout(recipe: "W2TRecipe", statistics: SlideStatistics) -> None:
     if closed := [row for row in rows if row["choices"]]:
         _fit_options(recipe, closed, findings[[places[row["patient_id"]] for row in closed]], decoded)
     else:
+        # With no closed question to learn from, options are ranked by the decoder.
         readout.option_blend.copy_(torch.tensor([0.0, 1.0]))
 
     def read(texts: Sequence[str]) -> tuple[Tensor, Tensor]:
@@ -111,33 +112,34 @@ def _decoder_scores(recipe: "W2TRecipe") -> dict[int, Tensor]:
 def _fit_findings(recipe: "W2TRecipe", summaries: Tensor, places: dict[str, int], decoded: dict[int, Tensor]) -> Tensor:
     """Returns each patient's findings as they would be had that patient been left out, as a new patient's are."""
     readout, design = recipe.model.readout, Design.of(summaries)
-    weights = [design.general_weights()]
-    findings = [design.values @ weights[0]]
+    # A readout that is being adapted keeps its predictions, and each task learns only what to add to them.
+    readout.finding_bias += readout(design.mean) * readout.finding_scale
+    readout.summary_mean.copy_(design.mean)
+    readout.finding_weight[:, :GENERAL_FINDINGS] = design.projection @ design.general_weights()
+    findings = readout(summaries)
     for route, name in enumerate(readout.tasks):
+        answers, columns = recipe.labels.get(name), readout.columns[name]
         rows = [row for row in recipe.train_rows + recipe.validation_rows if row["task"] == name]
-        answers = recipe.tasks[name].answers
-        rows = [row for row in rows if (row["answer"] in answers if answers else row["time"] is not None)]
-        patients = torch.tensor([places[row["patient_id"]] for row in rows], dtype=torch.long)
-        if name in readout.survival_days:
+        if not (rows := [row for row in rows if answers is None or row["answer"] in answers]):
+            continue
+        patients = torch.tensor([places[row["patient_id"]] for row in rows])
+        if answers is None:
             times, events = (torch.tensor([float(row[key]) for row in rows]) for key in ("time", "event"))
-            fit = fit_survival(design, patients, times, events)
+            fit = fit_survival(design, patients, findings[patients, columns], times, events)
             days = torch.tensor(readout.survival_days[name], dtype=torch.float32)
-            readout.baseline_hazard[route, : len(days)] = cumulative_hazard(
-                times, events, fit.left_out[:, 0] * fit.scale, days
-            )
+            hazard = cumulative_hazard(times, events, fit.left_out[:, 0] * fit.scale, days)
+            readout.baseline_hazard[route, : len(days)] = hazard
         else:
             right = torch.tensor([answers.index(row["answer"]) for row in rows])
-            fit = fit_label(design, patients, right, len(answers))
+            fit = fit_label(design, patients, findings[patients, columns], right)
             held = [at for at, row in enumerate(rows) if id(row) in decoded]
             by_decoder = torch.stack([decoded[id(rows[at])] for at in held]) if held else torch.zeros(0, len(answers))
             readout.task_blend[route] = blend((fit.left_out * fit.scale + fit.bias)[held], by_decoder, right[held])
-        readout.finding_scale[readout.columns[name]] = fit.scale
-        readout.finding_bias[readout.columns[name]] = fit.bias
-        weights.append(fit.weights)
-        findings.append((design.values @ fit.weights).index_copy(0, patients, fit.left_out))
-    readout.summary_mean.copy_(design.mean)
-    readout.finding_weight.copy_(design.projection @ torch.cat(weights, dim=1))
-    return torch.cat(findings, dim=1)
+        readout.finding_scale[columns], readout.finding_bias[columns] = fit.scale, fit.bias
+        readout.finding_weight[:, columns] += design.projection @ fit.weights
+        findings[:, columns] += design.values @ fit.weights
+        findings[patients, columns] = fit.left_out
+    return findings
 
 
 def _fit_options(recipe: "W2TRecipe", rows: list[Row], findings: Tensor, decoded: dict[int, Tensor]) -> None:

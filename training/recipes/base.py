@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ STEPS_FOLDER = "steps"
 class Recipe(ABC):
     # The kinds of task that it learns from.
     kinds: tuple[str, ...]
+    # The patients that a model it starts from has seen, or None where that is unknown.
+    inherited_patients: Set[str] | None = frozenset()
 
     def __init__(self, args: W2TArguments, dataset: SlideDataset, train: list[Row], validation: list[Row]) -> None:
         self.args, self.dataset, self.settings = args, dataset, args.model_settings
@@ -40,6 +42,10 @@ class Recipe(ABC):
     @abstractmethod
     def fit(self) -> tuple[Any, Any]:
         """The trained model and its processor. Every process calls it; only the main one's result is saved."""
+
+    def save(self, model: Any, processor: Any, folder: Path) -> None:
+        model.save_pretrained(folder)
+        processor.save_pretrained(str(folder))
 
     def config_fields(self) -> dict[str, Any]:
         """The fields of `SlideModelConfig`."""

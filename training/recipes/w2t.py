@@ -1,5 +1,9 @@
 """Trains W2T: the decoder through the Trainer, and then the readout, if the preset has one."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +18,7 @@ from w2t_hf.models.configuration_slide import BagEncoderConfig
 from w2t_hf.models.configuration_w2t import W2TConfig
 from w2t_hf.models.modeling_w2t import W2TModel
 from w2t_hf.models.processing_w2t import W2TProcessor, plain_question
+from w2t_hf.tasks import Task
 
 PAPER_EXTRACTORS = {
     "pubmedbert": "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext",
@@ -30,17 +35,39 @@ class W2TRecipe(Recipe):
         self.model.to(self.args.device)
         statistics = SlideStatistics()
         if self.model.readout is not None or self.model.encoder.standardise:
-            for patient in self.patients(self.train_rows + self.validation_rows, "Reading bags"):
-                features, _ = self.model.visible_bags(**self.processor.encode_bags([patient.bag]))
-                statistics.add(patient.rows[0]["patient_id"], features)
+            statistics = self.read_bags()
             mean, scale = statistics.patch_mean_and_scale()
             self.model.encoder.feature_mean.copy_(mean)
             self.model.encoder.feature_scale.copy_(scale)
-        self.read_questions_once()
-        self.run_trainer(self.model, self.collate, keep=self.is_decoder_target)
+        with self.tuning_extractor():
+            self.run_trainer(self.model, self.collate, keep=self.is_decoder_target)
         if self.model.readout is not None and self.args.should_save:
             fit_readout(self, statistics)
         return self.model, self.processor
+
+    def read_bags(self) -> SlideStatistics:
+        statistics = SlideStatistics()
+        for patient in self.patients(self.train_rows + self.validation_rows, "Reading bags"):
+            features, _ = self.model.visible_bags(**self.processor.encode_bags([patient.bag]))
+            statistics.add(patient.rows[0]["patient_id"], features)
+        return statistics
+
+    @contextmanager
+    def tuning_extractor(self) -> Iterator[None]:
+        """LoRA weights are merged afterwards, so the checkpoint stands alone."""
+        extractor, rank = self.model.extractor, self.args.extractor_lora_rank
+        if not rank:
+            self.read_questions_once()
+            yield
+            return
+        if extractor is None:
+            raise ValueError("--extractor_lora_rank tunes a pretrained model. Name one with --text_extractor.")
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", exclude_modules=r"pooler\..*")
+        adapted = get_peft_model(extractor.model, config)
+        yield
+        adapted.merge_and_unload().requires_grad_(False)
 
     def build(self) -> tuple[W2TModel, W2TProcessor]:
         settings, extractor, question_tokenizer = self.settings, *self.load_extractor()
@@ -78,7 +105,7 @@ class W2TRecipe(Recipe):
             model.extractor.model.load_state_dict(extractor.state_dict())
         processor = W2TProcessor(
             tokenizer,
-            question_tokenizer or tokenizer,
+            question_tokenizer or copy.deepcopy(tokenizer),
             wordings={name: task.questions for name, task in self.tasks.items() if task.kind in ("label", "survival")},
             routed_tasks=sorted(whole_answers),
             **self.processor_fields(),
@@ -124,6 +151,12 @@ class W2TRecipe(Recipe):
                 answers[name] = [*medians, f"median survival not reached by {days[name][-1]} days"]
         return days, answers
 
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        """The answers of each label task that the model's readout knows, in the order of their tokens."""
+        known = [Task(**task) for task in self.model.config.tasks if task["name"] in self.model.config.answer_tokens]
+        return {task.name: task.answers for task in known if task.kind == "label"}
+
     def is_decoder_target(self, row: Row) -> bool:
         """With a readout, the decoder never learns a time: most are follow-up times, not times of death."""
         return row["task"] in self.tasks and row["task"] not in self.model.config.survival_days
@@ -135,7 +168,7 @@ class W2TRecipe(Recipe):
             wordings = [question for task in self.tasks.values() for question in task.questions]
             questions = sorted({*wordings, *(row["question"] for row in rows)})[:20_000]
             ids, mask, _ = self.processor.encode_texts(questions)
-            self.model.extractor(ids, mask)
+            self.model.extractor(ids.to(self.model.device), mask.to(self.model.device))
 
     def collate(self, patients: list[Patient]) -> dict[str, torch.Tensor]:
         questions, slide_index = [], []
@@ -147,9 +180,8 @@ class W2TRecipe(Recipe):
         rows = [row for patient in patients for row in patient.rows]
         answers = self.processor.spell([row["answer"] for row in rows])
         for at, row in enumerate(rows):
-            tokens, known = self.model.config.answer_tokens.get(row["task"]), self.tasks[row["task"]].answers
-            if tokens and row["answer"] in known:
-                answers[at] = [tokens[known.index(row["answer"])]]
+            if row["answer"] in (labels := self.labels.get(row["task"], [])):
+                answers[at] = [self.model.config.answer_tokens[row["task"]][labels.index(row["answer"])]]
         return {
             **self.processor.encode_bags([patient.bag for patient in patients]),
             **self.processor.encode_questions(questions, slide_index, [row["task"] for row in rows]),
