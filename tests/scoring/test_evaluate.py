@@ -29,7 +29,7 @@ def test_controls_show_which_answers_came_from_the_slide(w2t, reader, cohort, re
     assert controls["hospital_only"]["stain_accuracy"]["value"] == 1
     assert gains["hospital_only"]["stain_accuracy"]["high"] < 0
     assert gains["swapped_slides"]["stain_accuracy"] == {"value": 0, "low": 0, "high": 0, "n": 30}
-    assert metrics["bleu_1"]["n"] == 120
+    assert metrics["bleu_1"]["n"] == 120 and "that many words" in metrics["bleu_4"]["absent"]
     assert metrics["released_controls"]["empty_answer"]["choice_accuracy"]["value"] == 1
     assert "bare number" in metrics["released"]["survival_c_index"]["absent"]
     assert metrics["meteor"]["value"] is None

@@ -23,6 +23,8 @@ def spaced_words(text: str) -> str:
 
 def bleu(predictions: Sequence[str], references: Sequence[str]) -> Statistic:
     counts = np.array([_bleu_counts(*pair) for pair in zip(predictions, references, strict=True)], dtype=float)
+    # Against references that are all shorter than the n-gram, even perfect answers would score zero.
+    too_long = np.array(ORDERS) > counts[:, -1].max()
 
     def statistic(weights: Array) -> dict[str, Array]:
         matched, proposed, reference_length = np.split(weights @ counts, [len(ORDERS), 2 * len(ORDERS)], axis=1)
@@ -30,6 +32,7 @@ def bleu(predictions: Sequence[str], references: Sequence[str]) -> Statistic:
         # The two constants are pycocoevalcap's smoothing, which matters when no answer is as long as the n-gram.
         precisions = (matched + 1e-15) / (proposed + 1e-9)
         scores = brevity * np.cumprod(precisions, axis=1) ** (1 / np.array(ORDERS))
+        scores[:, too_long] = np.nan
         return {f"bleu_{order}": scores[:, order - 1] for order in ORDERS}
 
     return statistic

@@ -198,7 +198,11 @@ def _text_metrics(
         return metric(list(map(prepare, texts(rows, answers))), [prepare(row["answer"]) for row in rows])
 
     return [
-        Metric({f"bleu_{n}": f"BLEU-{n}" for n in text.ORDERS}, partial(read, text.bleu, words)),
+        Metric(
+            {f"bleu_{n}": f"BLEU-{n}" for n in text.ORDERS},
+            partial(read, text.bleu, words),
+            "No true answer has that many words.",
+        ),
         Metric({"meteor": "METEOR"}, partial(read, meteor, words)),
         Metric({"rouge_l": "ROUGE-L"}, partial(read, text.rouge_l, words)),
         Metric({"fact_ent": "Fact_ent"}, partial(read, fact_ent, str), "No answer scores above zero."),

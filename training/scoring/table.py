@@ -15,7 +15,7 @@ _LOWER_IS_BETTER = {"Calibration error"}
 class Cell:
     figure: Figure
     gain: Figure | None = None
-    # "better" or "worse" when the paired interval of the model's gain excludes zero.
+    # "better" or "worse" when the gain is large enough to print, and its paired interval excludes zero.
     verdict: str = ""
 
 
@@ -58,7 +58,7 @@ def preset_lines(metrics: dict[str, Any]) -> list[Line]:
 def _cell(figure: Figure, gain: Figure | None, label: str) -> Cell:
     if gain is None or gain["low"] is None:
         return Cell(figure)
-    if gain["low"] <= 0 <= gain["high"]:
+    if gain["low"] <= 0 <= gain["high"] or percent(gain["value"]) == percent(0):
         return Cell(figure, gain)
     return Cell(figure, gain, "better" if (gain["low"] > 0) != (label in _LOWER_IS_BETTER) else "worse")
 
