@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import timm
@@ -88,7 +88,7 @@ class _Dino(nn.Module):
             "dynamic_img_pad": True,
         }
         self.backbone: Any = timm.create_model(settings.architecture, num_classes=0, **self.arguments)
-        width = self.backbone.num_features
+        width = cast(int, self.backbone.num_features)
         # Without batch norm, a short run collapses to one output for every patch.
         self.head = DINOProjectionHead(
             width, min(2048, 6 * width), min(256, width), settings.prototypes, batch_norm=True

@@ -44,6 +44,7 @@ class Slide:
         self._given_mpp = None if mpp is None else parse_mpp(mpp)
         self._source = _open(self.path)
         self.size: tuple[int, int] = self._source.dimensions
+        self._downsamples, self._level_sizes = self._source.level_downsamples, self._source.level_dimensions
         stated = self._source.properties
         whole = Box(0, 0, *self.size)._asdict()
         self.bounds = Box(*(int(stated.get(f"openslide.bounds-{key}", value)) for key, value in whole.items()))
@@ -60,7 +61,7 @@ class Slide:
         """A level-0 box as an RGB array, resized to `size` (width, height) from the smallest level that is sharp."""
         columns, rows = size or (width, height)
         level = self._source.get_best_level_for_downsample(width / columns * 1.01)
-        step = max(1, int(BLOCK * self._source.level_downsamples[level] * columns / width + 0.5))
+        step = max(1, int(BLOCK * self._downsamples[level] * columns / width + 0.5))
         if max(columns, rows) <= step:
             return self._read_block(Box(x, y, width, height), level, (columns, rows))
         pixels = np.empty((rows, columns, 3), np.uint8)
@@ -80,10 +81,10 @@ class Slide:
         return Thumbnail(pixels, (x, y), downsample)
 
     def _read_block(self, box: Box, level: int, size: tuple[int, int]) -> np.ndarray:
-        scale = self._source.level_downsamples[level]
+        scale = self._downsamples[level]
         x, y, width, height = (round(value / scale) for value in box)
         width, height, pixels = max(width, 1), max(height, 1), None
-        if tiles := self._jpeg and self._jpeg.levels.get(self._source.level_dimensions[level]):
+        if tiles := self._jpeg and self._jpeg.levels.get(self._level_sizes[level]):
             with suppress(ValueError):  # OpenSlide has the last word on a tile that does not decode cleanly.
                 pixels = tiles.read(x, y, width, height, size)
         if pixels is None:

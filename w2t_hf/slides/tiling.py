@@ -18,7 +18,7 @@ MAX_ENLARGEMENT = 1.5
 # A 0.252 mpp scan is halved, not resampled by 1.98, which would blur it and gain nothing.
 SCALE_TOLERANCE = 0.015
 # Patches are read down strips this many wide, so that a tile which two rows share is still in the cache.
-STRIP = 16
+STRIP = 32
 
 
 @dataclass(frozen=True, eq=False)
