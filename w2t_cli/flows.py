@@ -1,5 +1,6 @@
 """The commands that train: alone, and as part of the whole flow."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -19,13 +20,22 @@ def demo(context: typer.Context, out: Out = Path("w2t-demo")) -> None:
     """Run the whole flow on a small synthetic cohort. It needs no data."""
     from training.flows import run_demo
     from w2t_hf.checkpoint import Checkpoint
+    from w2t_hf.explain import Explanation
+    from w2t_hf.slides import Slide
 
     result = run_demo(out, extra=context.args)
     show_metrics(result.metrics, out / "report")
     checkpoint = Checkpoint.load(result.model)
     print(f"\nAsking the held-out synthetic slide {result.slide}:")
-    for row, answer in zip(result.rows, checkpoint.ask(checkpoint.open_bag(result.slide), result.rows), strict=True):
+    bag = checkpoint.open_bag(result.slide)
+    for row, answer in zip(result.rows, checkpoint.ask(bag, result.rows), strict=True):
         print(f"\n{describe({'question': row['question'], **answer})}\n  Planted: {row['answer']}")
+    question = checkpoint.tasks["growth_pattern"].questions[0]
+    with Slide(result.slide) as slide:
+        Explanation(checkpoint, bag, question).heatmap().save(out / "heatmap.png", slide=slide)
+    print(f"\nThe heatmap for {question!r} is {out / 'heatmap.png'}")
+    print("To ask the slides in a browser (it needs the viewer extra), run:")
+    print(f"  {shlex.join(['w2t', 'view', str(result.model), str(result.slide.parent)])}")
 
 
 @app.command(context_settings=PASS_ON)

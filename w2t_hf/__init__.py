@@ -8,6 +8,7 @@ import wrapt
 _PUBLIC = {
     "Bag": "bags",
     "Checkpoint": "checkpoint",
+    "Explanation": "explain",
     "Provenance": "bags",
     "load_bag": "bags",
     "save_bag": "bags",
