@@ -1,23 +1,15 @@
 """The multiple-instance baselines: a network of its own for each label or survival task."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import ModelOutput
 
 from .configuration_mil import MILConfig
 from .modeling_slide import Answer, Questions, SlideModel
 from .pooling import GatedAttentionPooling, MaxPooling, MeanPooling, TransformerPooling
 from .processing_slide import answer_key
-
-
-@dataclass
-class MILOutput(ModelOutput):
-    # By task, one row a slide: the logits of its classes and then its excluded answers, or one log hazard ratio.
-    logits: dict[str, Tensor] | None = None
 
 
 class Standardiser(nn.Module):
@@ -71,9 +63,9 @@ class MILModel(SlideModel):
         features = self.standardise(features)
         return {name: network(features, sizes) for name, network in zip(self.task_names, self.networks, strict=True)}
 
-    def forward(self, features: Tensor, bag_sizes: Tensor) -> MILOutput:
-        """Takes the processor's output."""
-        return MILOutput(logits=self.encode_slides(features, bag_sizes))
+    def forward(self, features: Tensor, bag_sizes: Tensor) -> dict[str, Tensor]:
+        """By task, one row a slide: the logits of its classes and then its excluded answers, or a log hazard ratio."""
+        return self.encode_slides(features, bag_sizes)
 
     @torch.no_grad()
     def answer(
