@@ -59,7 +59,7 @@ def build_dataset(
     out = check_folder(out, "dataset").resolve()
     for source in filter(None, (*qa, bags, *clinical, captions, manifest, tasks)):
         if Path(source).resolve().is_relative_to(out):
-            raise ValueError(f"{source} is inside {out}, which a build replaces whole. Move it, or change --out.")
+            raise ValueError(f"{source} is inside {out}, which a build replaces. Move it, or change --out.")
     knowledge, changes = load_knowledge(tasks), Changes()
     read, notes = _read_pairs(qa, captions)
     cohort = _find_cohort(Path(bags), out, manifest, dx1_only)

@@ -12,6 +12,7 @@ from dataset_builder.folder import open_dataset
 from dataset_builder.synthetic import DEMO_ENCODER, draw_cohort
 from training.arguments import training_arguments
 from training.evaluation import evaluate_checkpoint
+from training.hub import push_trained
 from training.train import train
 from w2t_hf.files import claim_folder
 from w2t_hf.slides import embed_slides
@@ -84,9 +85,13 @@ def run_benchmark(
 
 def _train_and_evaluate(out: Path, preset: str, extra: Sequence[str], *, meteor: bool) -> dict[str, Any]:
     _step(f"Training the {preset} preset")
-    model = train(training_arguments(dataset=out / "wsi-vqa", output_dir=out / "model", preset=preset, extra=extra))
+    args = training_arguments(dataset=out / "wsi-vqa", output_dir=out / "model", preset=preset, extra=extra)
+    model = train(args)
     _step("Scoring the test patients")
-    return evaluate_checkpoint(model, out / "wsi-vqa", out=out / "report", meteor=meteor)
+    metrics = evaluate_checkpoint(model, out / "wsi-vqa", out=out / "report", meteor=meteor, update_card=True)
+    if args.push_to_hub and metrics:
+        push_trained(args)  # Again, for the figures on its card.
+    return metrics
 
 
 def _step(text: str) -> None:

@@ -155,6 +155,7 @@ def pretrain_encoder(
                 torch.save(state, partial)
     if accelerator.is_main_process:
         _save(teacher, settings, out, losses)
+        state_file.unlink(missing_ok=True)
     return losses
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -13,19 +12,23 @@ from transformers.utils.logging import disable_progress_bar
 
 from dataset_builder.folder import open_dataset
 from training.arguments import W2TArguments
+from training.hub import check_push, push_trained
 from training.model_card import write_model_card
 from training.presets import find_preset
 from training.recipes.base import STEPS_FOLDER, Recipe
 from training.scoring import processes
 from training.trainer import Row
 from w2t_hf.checkpoint import KEYSTONES, TRAINING_RECORD, is_finished
-from w2t_hf.files import check_folder, claim_folder, write_json
+from w2t_hf.files import atomic_folder, check_folder, claim_folder, move_files, remove_folder, write_json
 
 VALIDATION_SHARE = 0.12
+_FINISHED = Path(STEPS_FOLDER, "finished")
 
 
 def train(args: W2TArguments, *, train_rows: list[Row] | None = None, validation_rows: list[Row] | None = None) -> Path:
     """Train into `args.output_dir`, resuming a run of the same settings. The rows default to the dataset's splits."""
+    if args.push_to_hub and train_rows is not None:
+        raise ValueError("Each fold would replace the last on the Hub. Drop --push_to_hub, and `w2t push` one model.")
     dataset = open_dataset(args.dataset)
     if train_rows is None:
         train_rows = dataset.rows("train")
@@ -39,19 +42,10 @@ def train(args: W2TArguments, *, train_rows: list[Row] | None = None, validation
     folder = check_folder(args.output_dir, "checkpoint")
     if args.adapt_from and Path(args.adapt_from).resolve() == folder.resolve():
         raise ValueError("--output_dir is the model to adapt, which the adapter needs. Name another folder.")
-    is_same_run = _is_same_run(folder, record, overwrite=args.overwrite_output_dir)
-    is_done = is_same_run and is_finished(folder)
     processes.wait_for_everyone()
-    if processes.is_main() and is_done:
-        print(f"{folder} already holds the model of these settings.", file=sys.stderr)
-    if processes.is_main() and not is_same_run:
-        claim_folder(folder, "checkpoint")
-        for keystone in KEYSTONES:
-            (folder / keystone).unlink(missing_ok=True)
-        shutil.rmtree(folder / STEPS_FOLDER, ignore_errors=True)
-        write_json(folder / TRAINING_RECORD, record)
-    processes.wait_for_everyone()
-
+    if args.push_to_hub and processes.is_main():
+        check_push(args)
+    (is_done,) = processes.gather([_open_run(folder, record, args)] if processes.is_main() else [])
     if not is_done:
         args.use_cores()
         disable_progress_bar()
@@ -59,6 +53,8 @@ def train(args: W2TArguments, *, train_rows: list[Row] | None = None, validation
         model, processor = recipe.fit()
         if processes.is_main():
             _save(recipe, model, processor, folder, record)
+    if args.push_to_hub and processes.is_main():
+        push_trained(args)
     processes.wait_for_everyone()
     return folder
 
@@ -78,6 +74,7 @@ def _describe_run(recipe: Recipe, train: list[Row], validation: list[Row]) -> di
         raise ValueError(f"{min(both)} is among both the training and the validation patients.")
     data = {
         "dataset": recipe.dataset.fingerprint,
+        "the model to adapt": recipe.base_hash,
         "training rows": len(train),
         "validation patients": sorted(validating),
     }
@@ -88,30 +85,56 @@ def _describe_run(recipe: Recipe, train: list[Row], validation: list[Row]) -> di
     }
 
 
-def _is_same_run(folder: Path, record: dict[str, Any], *, overwrite: bool) -> bool:
-    if not (folder / TRAINING_RECORD).is_file() and not is_finished(folder):
-        return False
+def _open_run(folder: Path, record: dict[str, Any], args: W2TArguments) -> bool:
+    """Ready the folder, and say whether it holds the result already. An old model stays until the new one is whole."""
+    _install(folder)
+    steps = check_folder(folder / STEPS_FOLDER, "training run")
+    if is_finished(folder):
+        if not (changed := _changes(folder, record)):
+            print(f"{folder} already holds the model of these settings.", file=sys.stderr)
+            return True
+        _check_overwriting(args, changed)
+    # Another number of processes draws other batches, so it cannot go on with these steps.
+    running = record | {"settings": record["settings"] | {"the number of processes": args.world_size}}
+    if changed := _changes(steps, running):
+        if any(steps.rglob("checkpoint-*")):
+            _check_overwriting(args, changed)
+        claim_folder(folder, "checkpoint")
+        remove_folder(steps)
+        with atomic_folder(steps, "training run") as fresh:
+            write_json(fresh / TRAINING_RECORD, running)
+    return False
+
+
+def _changes(folder: Path, record: dict[str, Any]) -> list[str]:
     stored = json.loads((folder / TRAINING_RECORD).read_bytes()) if (folder / TRAINING_RECORD).is_file() else {}
     changed = [name for name, value in record["settings"].items() if stored.get("settings", {}).get(name) != value]
-    if stored.get("patients") != record["patients"]:
-        changed.append("patients")
-    has_work = is_finished(folder) or any((folder / STEPS_FOLDER).rglob("checkpoint-*"))
-    if changed and has_work and not overwrite:
+    return changed + ["patients"] * (stored.get("patients") != record["patients"])
+
+
+def _check_overwriting(args: W2TArguments, changed: list[str]) -> None:
+    if not args.overwrite_output_dir:
         raise FileExistsError(
-            f"{folder} holds a run that differs from this one in: {', '.join(changed[:6])}. "
+            f"{args.output_dir} holds a run that differs from this one in: {', '.join(changed[:6])}. "
             "Name another --output_dir, or pass --overwrite_output_dir to replace it."
         )
-    return not changed
 
 
 def _save(recipe: Recipe, model: Any, processor: Any, folder: Path, record: dict[str, Any]) -> None:
-    staged = folder / STEPS_FOLDER / "finished"
-    shutil.rmtree(staged, ignore_errors=True)
-    recipe.save(model, processor, staged)
-    write_model_card(staged, recipe, model)
-    write_json(folder / TRAINING_RECORD, record | {"history": recipe.history})
-    for path in sorted(staged.iterdir(), key=lambda path: path.name in KEYSTONES):
-        if path.is_dir():
-            shutil.rmtree(folder / path.name, ignore_errors=True)
-        path.replace(folder / path.name)
-    shutil.rmtree(folder / STEPS_FOLDER)
+    with atomic_folder(folder / _FINISHED, "checkpoint") as staged:
+        recipe.save(model, processor, staged)
+        write_model_card(staged, recipe, model)
+        write_json(staged / TRAINING_RECORD, record | {"history": recipe.history})
+    try:
+        _install(folder)
+    except KeyboardInterrupt:
+        # Only renaming is left, and the old model may be gone already.
+        _install(folder)
+        raise
+
+
+def _install(folder: Path) -> None:
+    """Move a whole new model into place, if one is waiting."""
+    if (folder / _FINISHED).is_dir():
+        move_files(folder / _FINISHED, folder, keystones=KEYSTONES)
+        remove_folder(folder / STEPS_FOLDER)

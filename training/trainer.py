@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import sort_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from dataset_builder.folder import SlideDataset, group_by_patient
 from w2t_hf.bags import Bag
@@ -60,12 +60,23 @@ class _ShareEpoch(TrainerCallback):
         self.patients.epoch = int((state.epoch or 0) + 1e-6)
 
 
+class _FindBestCheckpoint(TrainerCallback):
+    """A resumed state holds the path as it was typed, which is wrong from another directory or after a move."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (best := Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")).is_dir():
+            state.best_model_checkpoint = str(best)
+
+
 class SlideTrainer(Trainer):
     """The model's `forward` takes a collated batch with `labels`, and returns its mean loss over those not IGNORED."""
 
     def __init__(self, **options: Any) -> None:
+        # One process uses one GPU. DataParallel would cut the packed patches in the middle of a slide.
+        options["args"]._n_gpu = min(options["args"].n_gpu, 1)
         super().__init__(**options)
         self.add_callback(_ShareEpoch(self.train_dataset))
+        self.add_callback(_FindBestCheckpoint)
         # Labels are already aligned with their inputs, so every one of them counts.
         self._loss_shifts_labels = False
 
@@ -75,6 +86,18 @@ class SlideTrainer(Trainer):
             rates = {"lr": self.args.learning_rate, "weight_decay": self.args.weight_decay}
             self.optimizer = torch.optim.Adam(learnt, **rates, amsgrad=True, fused=True)
         return super().create_optimizer(*args, **options)
+
+    def _run_epoch(self, *args: Any, **options: Any) -> None:
+        # The stock loop takes further steps when it resumes a run that had already stopped.
+        stoppers = [one for one in self.callback_handler.callbacks if isinstance(one, EarlyStoppingCallback)]
+        has_stopped = any(one.early_stopping_patience_counter >= one.early_stopping_patience for one in stoppers)
+        if not has_stopped and self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **options)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        # The state is written next, and says that every process's part is whole.
+        self.accelerator.wait_for_everyone()
 
     @torch.no_grad()
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict:

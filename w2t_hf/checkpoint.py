@@ -51,6 +51,12 @@ class Checkpoint:
     def is_adapter(self) -> bool:
         return self.folder is not None and (self.folder / ADAPTER_CONFIG).is_file()
 
+    @property
+    def card(self) -> str | None:
+        if self.folder is None or not (self.folder / "README.md").is_file():
+            return None
+        return (self.folder / "README.md").read_text(encoding="utf-8-sig")
+
     def save(self, out: str | Path) -> None:
         """Write a whole checkpoint, which needs no base model, with this one's card and record of patients."""
         if self.folder is not None and self.folder.resolve() == Path(out).resolve():
@@ -158,7 +164,9 @@ def _merge_adapter(folder: Path) -> Any:
         ) from error
     if base.hash != json.loads((folder / ADAPTER_BASE).read_bytes())["hash"]:
         raise ValueError(f"{folder} adapts other weights than those now in {name}. Restore them, or adapt again.")
-    return PeftModel.from_pretrained(base.model, str(folder)).merge_and_unload()
+    merged = PeftModel.from_pretrained(base.model, str(folder)).merge_and_unload()
+    merged.name_or_path = str(folder)
+    return merged
 
 
 def is_finished(folder: Path) -> bool:

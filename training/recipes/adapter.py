@@ -37,7 +37,7 @@ class AdapterRecipe(W2TRecipe):
                     "Give the task another name in this dataset, or train a new model."
                 )
         self.base_name = str(Path(name).resolve()) if Path(name).exists() else name
-        self.base_hash, self.inherited_patients = base.hash, base.training_patients
+        self.base_hash, self.base_card, self.inherited_patients = base.hash, base.card, base.training_patients
 
     def fit(self) -> tuple[Any, Any]:
         config = LoraConfig(

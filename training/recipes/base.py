@@ -13,6 +13,7 @@ from transformers import EarlyStoppingCallback, PrinterCallback, ProgressCallbac
 
 from dataset_builder.folder import SlideDataset, group_by_patient
 from training.arguments import W2TArguments
+from training.scoring import processes
 from training.trainer import Collate, Patient, Patients, Row, SlideTrainer, last_whole_checkpoint
 
 STEPS_FOLDER = "steps"
@@ -23,6 +24,9 @@ class Recipe(ABC):
     kinds: tuple[str, ...]
     # The patients that a model it starts from has seen, or None where that is unknown.
     inherited_patients: Set[str] | None = frozenset()
+    # The hash of that model's weights, and its card.
+    base_hash: str | None = None
+    base_card: str | None = None
 
     def __init__(self, args: W2TArguments, dataset: SlideDataset, train: list[Row], validation: list[Row]) -> None:
         self.args, self.dataset, self.settings = args, dataset, args.model_settings
@@ -72,7 +76,9 @@ class Recipe(ABC):
             return
         args = copy.copy(self.args)
         folder = Path(args.output_dir, STEPS_FOLDER, stage)
-        vars(args).update(changes, output_dir=str(folder), push_to_hub=False)
+        vars(args).update(changes, output_dir=str(folder), restore_callback_states_from_checkpoint=True)
+        # Only the finished model is pushed, and the Trainer would pickle the token into every step's checkpoint.
+        args.push_to_hub, args.hub_token = False, None
         if len(training) < args.world_size:
             raise ValueError(f"{len(training)} patients cannot be shared among {args.world_size} processes.")
         args.per_device_train_batch_size = min(args.per_device_train_batch_size, len(training) // args.world_size)
@@ -87,6 +93,8 @@ class Recipe(ABC):
             )
         if not len(validation):
             args.eval_strategy, args.load_best_model_at_end, args.metric_for_best_model = "no", False, None
+        # Each process has just read the bags, and may have taken far longer than the Trainer would wait.
+        processes.wait_for_everyone()
         trainer = SlideTrainer(
             model=model,
             args=args,

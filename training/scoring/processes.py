@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -14,6 +16,14 @@ def _state() -> Any:
     from accelerate import PartialState
 
     return PartialState(cpu=not torch.cuda.is_available())
+
+
+@cache
+def _patient_group() -> Any:
+    """The default group gives up after 30 minutes, and the main process alone may fit, score or upload for longer."""
+    from torch import distributed
+
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=14))
 
 
 def is_main() -> bool:
@@ -29,9 +39,11 @@ def gather(items: list[T]) -> list[T]:
     """Every process's items, in every process. It waits for them all."""
     if _state() is None:
         return items
-    from accelerate.utils import gather_object
+    from torch import distributed
 
-    return gather_object(items)
+    shares: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(shares, items, group=_patient_group())
+    return [item for share in shares for item in share]
 
 
 def wait_for_everyone() -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from .sharing import PrivateByDefault
+
 CHECKPOINT_FORMAT = 1
 
 
@@ -23,7 +25,7 @@ class BagEncoderConfig(PreTrainedConfig):
     standardise: bool = False
 
 
-class SlideModelConfig(PreTrainedConfig):
+class SlideModelConfig(PrivateByDefault, PreTrainedConfig):
     format_version: int = CHECKPOINT_FORMAT
     preset: str | None = None
     # The dataset's table of tasks, each a dict with the fields of `w2t_hf.tasks.Task`.

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, initialization
 
+from .sharing import PrivateByDefault
+
 # For each slide, its questions: `question`, and optionally `choices` and `task`.
 Questions = Sequence[Sequence[Mapping[str, Any]]]
 Answer = dict[str, Any]
 IGNORED = -100
 
 
-class SlideModel(PreTrainedModel):
+class SlideModel(PrivateByDefault, PreTrainedModel):
     """A slide is encoded once, by `encode_slides`, and `answer` reads that result for any number of questions."""
 
     _supports_sdpa = True

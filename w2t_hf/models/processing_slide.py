@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
+from .sharing import PrivateByDefault
 from .terms import words
 
 # Scanners of one nominal magnification differ by this much.
@@ -41,7 +42,7 @@ def read_bag(bag: Any) -> tuple[str, Tensor, dict[str, Any] | None]:
     return "The tensor", torch.as_tensor(bag), None
 
 
-class SlideProcessor(ProcessorMixin):
+class SlideProcessor(PrivateByDefault, ProcessorMixin):
     """`provenance` says how the training bags were made. Subclasses add their tokenizers.
 
     `wordings` maps each label or survival task to its known questions.
