@@ -23,6 +23,45 @@ def _mil(pooling: str, *, learning_rate: float = 1.5e-3, epochs: int = 6, **mode
     )
 
 
+def _captioner(training: dict[str, Any], **model: Any) -> Preset:
+    """The training arguments are stage two's. Stage one has the settings that start with `matching`."""
+    return Preset(
+        "captioner:CaptionerRecipe",
+        training={
+            "text_extractor": "sentence-transformers/all-MiniLM-L6-v2",
+            "learning_rate": 4e-3,
+            "weight_decay": 0.1,
+            "warmup_steps": 0.05,
+            "num_train_epochs": 5,
+            "least_steps": 200,
+            "per_device_train_batch_size": 4,
+        }
+        | training,
+        model={
+            "language_model": "distilbert/distilgpt2",
+            "lora_rank": 0,
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "encoder_layers": 1,
+            "decoder_layers": 2,
+            "heads": 4,
+            "dropout": 0.0,
+            "input_dropout": 0.1,
+            "ridge": True,
+            "embedding_size": 20,
+            "pooled_tokens": 40,
+            "matching_epochs": 3,
+            "matching_rate": 3e-4,
+            "matching_batch": 64,
+            "num_beams": 1,
+            "no_repeat_words": 4,
+            "repeat_penalty": 1.0,
+            "early_end_penalty": 4.0,
+        }
+        | model,
+    )
+
+
 PRESETS = {
     "default": Preset(
         "w2t:W2TRecipe",
@@ -45,6 +84,7 @@ PRESETS = {
             "input_dropout": 0.1,
             "standardise": True,
             "num_beams": 3,
+            "spots": 16,
             "readout": True,
         },
     ),
@@ -57,7 +97,7 @@ PRESETS = {
             "lr_scheduler_type": "constant",
             "max_grad_norm": 0,
             "num_train_epochs": 20,
-            "patience": 3,
+            "patience": 1,
             "per_device_train_batch_size": 1,
         },
         model={
@@ -70,6 +110,7 @@ PRESETS = {
             "input_dropout": 0.5,
             "standardise": False,
             "num_beams": 3,
+            "spots": 0,
             "readout": False,
         },
     ),
@@ -78,6 +119,23 @@ PRESETS = {
     "abmil": _mil("attention", attention_size=64),
     "clam-sb": _mil("attention", attention_size=64, instance_weight=0.3, instances=8),
     "transmil": _mil("transformer", learning_rate=5e-4, epochs=4, heads=4, landmarks=256),
+    "captioner": _captioner({}),
+    "captioner-scratch": _captioner({}, language_model="scratch"),
+    "captioner-paper": _captioner(
+        {"text_extractor": "pubmedbert", "learning_rate": 1e-4, "num_train_epochs": 20, "patience": 3},
+        language_model="biogpt",
+        hidden_size=1024,
+        intermediate_size=2048,
+        encoder_layers=3,
+        decoder_layers=3,
+        heads=8,
+        dropout=0.1,
+        ridge=False,
+        embedding_size=768,
+        pooled_tokens=0,
+        matching_epochs=30,
+        matching_rate=1e-4,
+    ),
 }
 
 

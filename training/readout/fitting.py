@@ -19,8 +19,9 @@ from w2t_hf.models.readout import GENERAL_FINDINGS, Options, summarise
 if TYPE_CHECKING:
     from training.recipes.w2t import W2TRecipe
 
-# The gain in validation log-likelihood that it takes to move from the readout alone. Less than this is chance.
-BLEND_EVIDENCE = 3.0
+# The gain in validation log-likelihood that it takes to move at all from the readout alone, and what it takes on top
+# of that to hand over wholly to the decoder. A hundred patients give a few by chance.
+BLEND_EVIDENCE, HANDOVER_EVIDENCE = 3.0, 8.0
 
 
 @dataclass
@@ -56,10 +57,10 @@ def fit_readout(recipe: "W2TRecipe", statistics: SlideStatistics) -> None:
     def read(texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         return _read_texts(recipe, texts)
 
-    asked = recipe.processor.wordings
-    others = sorted({row["question"] for row in rows if row["task"] not in asked})
-    fit_router(readout, read, asked, others)
-    fit_familiarity(readout, read([*others, *(question for task in asked.values() for question in task)])[0])
+    tasks = [recipe.readout_tasks[name] for name in readout.tasks]
+    others = {row["question"]: row["answer"] for row in rows if row["task"] not in readout.tasks}
+    fit_router(readout, read, tasks, others)
+    fit_familiarity(readout, read([*others, *(question for task in tasks for question in task.questions)])[0])
     fit_novelty(readout, summaries)
     readout.to(model.device)
 
@@ -69,7 +70,7 @@ def blend(direct: Tensor, decoded: Tensor, right: Tensor) -> Tensor:
     shares, sharpnesses = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), (1, 0.85, 0.7, 0.5)
     weights = torch.tensor([[sharp * (1 - share), sharp * share] for share, sharp in product(shares, sharpnesses)])
     losses = torch.stack([cross_entropy(a * direct + b * decoded, right, reduction="sum") for a, b in weights])
-    losses[1:] += BLEND_EVIDENCE
+    losses[1:] += BLEND_EVIDENCE + HANDOVER_EVIDENCE * weights[1:, 1] / weights[1:].sum(1)
     return weights[losses.argmin()]
 
 
@@ -118,12 +119,12 @@ def _fit_findings(recipe: "W2TRecipe", summaries: Tensor, places: dict[str, int]
     readout.finding_weight[:, :GENERAL_FINDINGS] = design.projection @ design.general_weights()
     findings = readout(summaries)
     for route, name in enumerate(readout.tasks):
-        answers, columns = recipe.labels.get(name), readout.columns[name]
+        answers, columns = recipe.readout_tasks[name].answers, readout.columns[name]
         rows = [row for row in recipe.train_rows + recipe.validation_rows if row["task"] == name]
-        if not (rows := [row for row in rows if answers is None or row["answer"] in answers]):
+        if not (rows := [row for row in rows if not answers or row["answer"] in answers]):
             continue
         patients = torch.tensor([places[row["patient_id"]] for row in rows])
-        if answers is None:
+        if not answers:
             times, events = (torch.tensor([float(row[key]) for row in rows]) for key in ("time", "event"))
             fit = fit_survival(design, patients, findings[patients, columns], times, events)
             days = torch.tensor(readout.survival_days[name], dtype=torch.float32)

@@ -1,7 +1,7 @@
 """Fits what tells the readout which task a question asks, and when a question or a slide is new to it."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,28 +14,25 @@ from dataset_builder.wording import load_knowledge, wordings
 from training.readout.optimise import inverse_spread, minimise, principal_axes
 from w2t_hf.models.readout import KNOWN_QUESTIONS, NOVELTY_AXES
 from w2t_hf.models.terms import words
+from w2t_hf.tasks import Task
 
 # Gives texts' meanings and hashed words.
 ReadTexts = Callable[[Sequence[str]], tuple[Tensor, Tensor]]
 MEANING_FREEDOM, WORD_FREEDOM = 4.0, 0.5
 MOST_OTHER_QUESTIONS = 4000
+# The cosine from which an answer is taken to name a class.
+SAME_ANSWER = 0.7
 
 
-def fit_router(readout: Any, read: ReadTexts, asked: dict[str, list[str]], others: Sequence[str]) -> None:
-    """Classify each task's wordings against each other, the other training questions, and questions on other things."""
-    if not readout.tasks:
+def fit_router(readout: Any, read: ReadTexts, tasks: Sequence[Task], others: Mapping[str, str]) -> None:
+    """Classify the wordings of the readout's tasks against each other and against questions on other things.
+
+    `others` maps the other training questions to their answers.
+    """
+    if not tasks:
         return
-    vocabularies = [{word for question in asked[task] for word in words(question)} for task in readout.tasks]
-
-    def might_ask_a_task(question: str) -> bool:
-        content = set(words(question)) - ENGLISH_STOP_WORDS
-        return any(content <= vocabulary for vocabulary in vocabularies)
-
-    draws = random.Random(0)
-    subjects = [*Lexicon.load().entities, *(name.replace("_", " ") for name in load_knowledge().tasks)]
-    decoys = [question for subject in subjects for question in draws.sample(wordings(subject), 2)]
-    negatives = [*draws.sample(list(others), min(len(others), MOST_OTHER_QUESTIONS)), *decoys]
-    groups = [*(asked[task] for task in readout.tasks), [text for text in negatives if not might_ask_a_task(text)]]
+    groups = [[*task.questions, *_asked_by_class(task)] for task in tasks]
+    groups.append(_other_questions(read, tasks, groups, others))
     meanings, terms = read([question for group in groups for question in group])
     sizes = torch.tensor([len(group) for group in groups])
     routes, inputs = torch.repeat_interleave(sizes), pad(meanings, (0, 1), value=1.0)
@@ -50,6 +47,38 @@ def fit_router(readout: Any, read: ReadTexts, asked: dict[str, list[str]], other
     by_meaning, by_word = minimise(loss, (inputs.shape[1], len(groups)), (len(seen), len(groups)))
     readout.route_meaning.copy_(by_meaning * MEANING_FREEDOM)
     readout.route_terms.zero_()[seen] = by_word * WORD_FREEDOM
+
+
+def _named_classes(task: Task) -> list[str]:
+    """Classes such as tumour types tell which task is meant. "Positive", "yes" and "3+" could answer anything."""
+    vague = set(load_knowledge().positive_answers)
+    is_named = all(len(name) > 3 and vague.isdisjoint(words(name)) for name in task.classes)
+    return task.classes if is_named else []
+
+
+def _asked_by_class(task: Task) -> list[str]:
+    """Such as "Is it ductal or lobular?": the classes in full, and without the words that they share."""
+    if not (classes := _named_classes(task)):
+        return []
+    shared = set.intersection(*(set(words(name)) for name in classes))
+    short = [" ".join(word for word in words(name) if word not in shared) or name for name in classes]
+    lists = [" or ".join(names[::step]) for names in (classes, short) for step in (1, -1)]
+    return [form.format(listed) for listed in lists for form in ("{}?", "Is it {}?", "Does the slide show {}?")]
+
+
+def _other_questions(
+    read: ReadTexts, tasks: Sequence[Task], groups: list[list[str]], others: Mapping[str, str]
+) -> list[str]:
+    """Training questions, and our templates on other subjects, less any that might ask a task in other words."""
+    draws = random.Random(0)
+    questions = draws.sample(sorted(others), min(len(others), MOST_OTHER_QUESTIONS))
+    if questions and (classes := [name for task in tasks for name in _named_classes(task)]):
+        likeness = (read([others[question] for question in questions])[0] @ read(classes)[0].T).amax(1)
+        questions = [question for question, like in zip(questions, likeness, strict=True) if like < SAME_ANSWER]
+    subjects = [*Lexicon.load().entities, *(name.replace("_", " ") for name in load_knowledge().tasks)]
+    questions += [question for subject in subjects for question in draws.sample(wordings(subject), 2)]
+    vocabularies = [ENGLISH_STOP_WORDS | {word for question in group for word in words(question)} for group in groups]
+    return [text for text in questions if not any(known.issuperset(words(text)) for known in vocabularies)]
 
 
 def fit_familiarity(readout: Any, meanings: Tensor) -> None:

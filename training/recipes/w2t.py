@@ -12,12 +12,14 @@ from transformers import AutoModel, AutoTokenizer, GenerationConfig
 from training.readout.findings import survival_days
 from training.readout.fitting import SlideStatistics, fit_readout
 from training.recipes.base import Recipe
+from training.recipes.spotter import train_spotter
 from training.tokenization import train_tokenizer
 from training.trainer import Patient, Row
 from w2t_hf.models.configuration_slide import BagEncoderConfig
 from w2t_hf.models.configuration_w2t import W2TConfig
 from w2t_hf.models.modeling_w2t import W2TModel
 from w2t_hf.models.processing_w2t import W2TProcessor, plain_question
+from w2t_hf.models.readout import RARE_SHARE
 from w2t_hf.tasks import Task
 
 PAPER_EXTRACTORS = {
@@ -39,11 +41,18 @@ class W2TRecipe(Recipe):
             mean, scale = statistics.patch_mean_and_scale()
             self.model.encoder.feature_mean.copy_(mean)
             self.model.encoder.feature_scale.copy_(scale)
+        if self.model.spotter is not None:
+            train_spotter(self, self.model.spotter)
         with self.tuning_extractor():
             self.run_trainer(self.model, self.collate, keep=self.is_decoder_target)
         if self.model.readout is not None and self.args.should_save:
             fit_readout(self, statistics)
         return self.model, self.processor
+
+    def has_large_bags(self) -> bool:
+        """In a small bag no patch is rare enough to be lost in the mean."""
+        sample = [] if self.args.without_slides else self.train_rows[:: max(1, len(self.train_rows) // 16)]
+        return any(len(self.dataset.load_bag(row["bags"]).features) * RARE_SHARE >= 1 for row in sample)
 
     def read_bags(self) -> SlideStatistics:
         statistics = SlideStatistics()
@@ -94,6 +103,7 @@ class W2TRecipe(Recipe):
             extractor_config=extractor and extractor.config,
             vocab_size=len(tokenizer),
             num_hidden_layers=settings["decoder_layers"],
+            num_spots=settings["spots"] if self.has_large_bags() else 0,
             use_readout=settings["readout"],
             answer_tokens={task: [tokens[answer] for answer in answers] for task, answers in whole_answers.items()},
             survival_days=days,
@@ -152,10 +162,10 @@ class W2TRecipe(Recipe):
         return days, answers
 
     @cached_property
-    def labels(self) -> dict[str, list[str]]:
-        """The answers of each label task that the model's readout knows, in the order of their tokens."""
-        known = [Task(**task) for task in self.model.config.tasks if task["name"] in self.model.config.answer_tokens]
-        return {task.name: task.answers for task in known if task.kind == "label"}
+    def readout_tasks(self) -> dict[str, Task]:
+        """The tasks that the readout answers. For an adapter they are the base model's, not the dataset's."""
+        config = self.model.config
+        return {task["name"]: Task(**task) for task in config.tasks if task["name"] in config.answer_tokens}
 
     def is_decoder_target(self, row: Row) -> bool:
         """With a readout, the decoder never learns a time: most are follow-up times, not times of death."""
@@ -180,8 +190,8 @@ class W2TRecipe(Recipe):
         rows = [row for patient in patients for row in patient.rows]
         answers = self.processor.spell([row["answer"] for row in rows])
         for at, row in enumerate(rows):
-            if row["answer"] in (labels := self.labels.get(row["task"], [])):
-                answers[at] = [self.model.config.answer_tokens[row["task"]][labels.index(row["answer"])]]
+            if (task := self.readout_tasks.get(row["task"])) and row["answer"] in task.answers:
+                answers[at] = [self.model.config.answer_tokens[task.name][task.answers.index(row["answer"])]]
         return {
             **self.processor.encode_bags([patient.bag for patient in patients]),
             **self.processor.encode_questions(questions, slide_index, [row["task"] for row in rows]),

@@ -30,6 +30,8 @@ class W2TConfig(SlideModelConfig):
     bos_token_id: int = 1
     eos_token_id: int = 2
 
+    # How many directions the spotter learns, in which a few patches may stand out from their slide. 0 leaves it out.
+    num_spots: int = 0
     # Whether the readout, a regularised path from the slide straight to the scores, joins the decoder.
     use_readout: bool = False
     # For each task that the readout answers, one token per answer.

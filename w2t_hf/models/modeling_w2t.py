@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationMixin
+from transformers import GenerationMixin, initialization
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .answering_w2t import answer_questions
 from .configuration_w2t import W2TConfig
 from .layers import BagEncoder, DecoderLayer, KeysValues, SlideMemory, TokenLayout, causal_mask, sinusoids
 from .modeling_slide import IGNORED, Answer, Questions, SlideModel
+from .rare_patches import Spotter
 from .readout import Options, Readout, summarise
 from .text_extractor import TextExtractor
 
@@ -27,6 +28,7 @@ IMPOSSIBLE = -1e4
 @dataclass
 class EncodedSlides:
     memory: SlideMemory
+    spots: Tensor | None = None
     summaries: Tensor | None = None
     findings: Tensor | None = None
 
@@ -54,6 +56,10 @@ class W2TModel(SlideModel, GenerationMixin):
         if config.encoder_config.hidden_size != width:
             raise ValueError(f"The bag encoder is {config.encoder_config.hidden_size} wide and the decoder {width}.")
         self.encoder = BagEncoder(config.encoder_config)
+        self.spotter = None
+        if config.num_spots:
+            self.spotter = Spotter(config.encoder_config.feature_dim, config.num_spots)
+            self.spot_projection = nn.Linear(config.num_spots, width)
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.extractor = None
         if config.extractor_config is not None:
@@ -69,14 +75,22 @@ class W2TModel(SlideModel, GenerationMixin):
         self.readout: Any = Readout(config) if config.use_readout else None
         self.post_init()
 
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if module is getattr(self, "spot_projection", None):
+            # Loud enough to be heard over the token embeddings from the first step.
+            initialization.normal_(module.weight, std=0.5)
+
     def encode_slides(self, features: Tensor, bag_sizes: Tensor, *, summarised: bool = True) -> EncodedSlides:
         features, sizes = self.visible_bags(features, bag_sizes)
+        spots = None if self.spotter is None else self.spot_projection(self.spotter(features.split(sizes)))
         patches = self.encoder(features, sizes)
         memory = [layer.co_attention.keys_values(patches, sizes) for layer in self.layers]
         if self.readout is None or not summarised:
-            return EncodedSlides(memory)
+            return EncodedSlides(memory, spots)
         summaries = torch.stack([summarise(bag) for bag in features.split(sizes)])
-        return EncodedSlides(memory, summaries, self.readout(summaries))
+        return EncodedSlides(memory, spots, summaries, self.readout(summaries))
 
     def embed(self, ids: Tensor, start: int = 0) -> Tensor:
         states = self.embed_tokens(ids) * self.config.hidden_size**0.5
@@ -130,7 +144,10 @@ class W2TModel(SlideModel, GenerationMixin):
         sees_question = context.question_mask[question_index, None].expand(-1, length, -1)
         sees_answer = causal_mask(past, length, input_ids.device).expand(rows, -1, -1)
         may_attend = torch.cat([sees_question, sees_answer], dim=2)[:, None]
-        states = self.dropout(layout.pack(self.embed(input_ids, past)))
+        states = self.embed(input_ids, past)
+        if context.slides.spots is not None:
+            states = states + context.slides.spots[context.slide_index[question_index], None]
+        states = self.dropout(layout.pack(states))
         for layer, memory, question in zip(self.layers, context.slides.memory, context.prefixes, strict=True):
             prefix = tuple(part.index_select(0, question_index) for part in question)
             states, _ = layer(states, layout, memory, may_attend, prefix=prefix, cache=cache)
@@ -184,7 +201,7 @@ class W2TModel(SlideModel, GenerationMixin):
             logits = self.answer_tasks(logits, context, question_index, is_first)
         return CausalLMOutputWithPast(logits=logits, cache=cache)
 
-    def read(self, features: Tensor, bag_sizes: Tensor, *, summarised: bool = True, **questions: Tensor) -> Context:
+    def read(self, features: Tensor, bag_sizes: Tensor, *, summarised: bool, **questions: Tensor) -> Context:
         return self.read_questions(self.encode_slides(features, bag_sizes, summarised=summarised), **questions)
 
     @torch.no_grad()

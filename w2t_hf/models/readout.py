@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 
 from .configuration_w2t import W2TConfig
+from .rare_patches import Whitening, mean_and_spread
 from .terms import BUCKETS_PER_KIND, QUESTION_BUCKETS, TermKind
 
 # A summary is these views, each as wide as a patch, and then the logarithm of the number of patches.
@@ -25,17 +26,13 @@ NOVELTY_AXES = 64
 
 
 def summarise(bag: Tensor) -> Tensor:
-    """One vector for a bag. The rare view is the mean of its least typical patches, which a mean would drown."""
-    pieces = bag.float().split(2048)
-    mean = torch.stack([piece.sum(0) for piece in pieces]).sum(0) / len(bag)
-    variance = torch.stack([(piece - mean).square().sum(0) for piece in pieces]).sum(0) / len(bag)
-    variance = variance + 1e-4 * variance.mean() + 1e-12
-    with torch.no_grad():
-        oddness = torch.cat([(piece - mean).square_().div_(variance).sum(1) for piece in pieces])
-        # Ties are all kept, so that the order of the patches cannot matter.
-        is_rare = oddness >= oddness.topk(max(1, round(len(bag) * RARE_SHARE))).values[-1] * (1 - 1e-5)
-    rare = bag[is_rare].float().mean(0) - mean
-    return torch.cat([mean, variance.sqrt(), bag.amax(0).float(), rare, mean.new_tensor([len(bag)]).log()])
+    """One vector for a bag. The rare view is the mean of its least typical patches."""
+    bag = bag.float()
+    mean, spread = mean_and_spread(bag)
+    oddness = Whitening.of(bag, mean, spread).oddness(bag)
+    # Ties are all kept, so that the order of the patches cannot matter.
+    is_rare = oddness >= oddness.topk(max(1, round(len(bag) * RARE_SHARE))).values[-1] * (1 - 1e-5)
+    return torch.cat([mean, spread, bag.amax(0), bag[is_rare].mean(0) - mean, mean.new_tensor([len(bag)]).log()])
 
 
 @dataclass
