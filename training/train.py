@@ -27,8 +27,6 @@ _FINISHED = Path(STEPS_FOLDER, "finished")
 
 def train(args: W2TArguments, *, train_rows: list[Row] | None = None, validation_rows: list[Row] | None = None) -> Path:
     """Train into `args.output_dir`, resuming a run of the same settings. The rows default to the dataset's splits."""
-    if args.push_to_hub and train_rows is not None:
-        raise ValueError("Each fold would replace the last on the Hub. Drop --push_to_hub, and `w2t push` one model.")
     dataset = open_dataset(args.dataset)
     if train_rows is None:
         train_rows = dataset.rows("train")
