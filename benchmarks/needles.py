@@ -20,7 +20,7 @@ PATCHES, NEEDLES, KINDS = 10_000, 20, ["cystic", "solid"]
 
 
 def write_cohort(folder, *, width, distance, slides, tissues):
-    """Patches are unit Gaussians around one of `tissues` centres. Needles lie `distance` off, in their kind's direction."""
+    """Patches are unit Gaussians around one of `tissues` centres. Each kind of needle lies `distance` off them."""
     random, pairs = torch.Generator().manual_seed(1), []
     directions = torch.nn.functional.normalize(torch.randn(2, width, generator=random))
     centres = torch.randn(tissues, width, generator=random)

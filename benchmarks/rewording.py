@@ -14,32 +14,46 @@ from w2t_hf.models.answering_w2t import UNFAMILIAR_QUESTION, UNFAMILIAR_SLIDE
 
 # A language model wrote these. None is among the training wordings, and no setting was chosen on them.
 REWORDINGS = {
-    "histological_type": """To which histologic category does this tumour belong? | Name the histological variant.
-        | Lobular or ductal? | What histotype is this carcinoma? | I need the tumour's histological subtype.
-        | Subtype this breast cancer for me. | Under the microscope, what type of tumor is it?
-        | Which kind of invasive cancer is on this slide? | State the histopathological type.
-        | How is this carcinoma typed histologically?""",
-    "progesterone_receptor": """Will the progesterone receptor stain be positive? | Give me the PR result.
-        | Is there PgR expression in the tumour? | What would PR immunostaining reveal? | I need the progesterone status.
-        | Are progesterone receptors present? | Call the PR status of this case. | Is this tumor PR negative?
-        | State whether the progesterone receptor is positive. | How does the cancer stain for progesterone receptor?""",
-    "her2": """What would the HER2 stain score? | Give me the HER2 result. | Rate HER2 from 0 to 3+.
-        | How much HER2 does the tumour express? | I need the ERBB2 immunoscore. | Call the HER2 status of this case.
-        | Is this tumor HER2 negative? | State the Her2/neu staining intensity. | What level of HER2 is expected?
-        | How does the cancer stain for HER-2?""",
-    "vital_status": """Is this patient deceased? | Dead or alive? | Is she still living? | Do you think the patient died?
-        | State whether the patient is living. | I need the vital status of this case. | Was the patient dead at follow-up?
-        | Does the record list this person as alive? | Guess if the patient has died. | Is the patient among the survivors?""",
-    "survival": """How many years might this patient live? | Give me a survival estimate. | What is the predicted time until death?
-        | How long has she got? | Forecast the patient's survival. | I need the prognosis of this case.
-        | State the expected length of survival. | For how many months will the patient survive?
-        | What survival can be expected? | How soon is death likely?""",
+    "histological_type": """
+        To which histologic category does this tumour belong? | Name the histological variant. |
+        Lobular or ductal? | What histotype is this carcinoma? | I need the tumour's histological subtype. |
+        Subtype this breast cancer for me. | Under the microscope, what type of tumor is it? |
+        Which kind of invasive cancer is on this slide? | State the histopathological type. |
+        How is this carcinoma typed histologically?""",
+    "progesterone_receptor": """
+        Will the progesterone receptor stain be positive? | Give me the PR result. |
+        Is there PgR expression in the tumour? | What would PR immunostaining reveal? |
+        I need the progesterone status. | Are progesterone receptors present? |
+        Call the PR status of this case. | Is this tumor PR negative? |
+        State whether the progesterone receptor is positive. |
+        How does the cancer stain for progesterone receptor?""",
+    "her2": """
+        What would the HER2 stain score? | Give me the HER2 result. | Rate HER2 from 0 to 3+. |
+        How much HER2 does the tumour express? | I need the ERBB2 immunoscore. |
+        Call the HER2 status of this case. | Is this tumor HER2 negative? |
+        State the Her2/neu staining intensity. | What level of HER2 is expected? |
+        How does the cancer stain for HER-2?""",
+    "vital_status": """
+        Is this patient deceased? | Dead or alive? | Is she still living? | Do you think the patient died? |
+        State whether the patient is living. | I need the vital status of this case. |
+        Was the patient dead at follow-up? | Does the record list this person as alive? |
+        Guess if the patient has died. | Is the patient among the survivors?""",
+    "survival": """
+        How many years might this patient live? | Give me a survival estimate. |
+        What is the predicted time until death? | How long has she got? | Forecast the patient's survival. |
+        I need the prognosis of this case. | State the expected length of survival. |
+        For how many months will the patient survive? | What survival can be expected? |
+        How soon is death likely?""",
 }
-OTHER_SUBJECTS = """What is the ER status? | Predict the estrogen receptor. | What is the nuclear grade? | What is the Ki67 score?
-    | How large is the tumour? | Is there necrosis? | What type of biopsy is this? | Are lymph nodes involved?
-    | What is the E-cadherin status? | What is the pathologic stage?"""
-OFF_TOPIC = """Who wrote Hamlet? | What time is it? | Translate this into German. | How do I bake bread? | What is two plus two?
-    | Which team won the cup? | Recommend a film. | Where is the nearest station? | Write a poem. | Is it raining?"""
+OTHER_SUBJECTS = """
+        What is the ER status? | Predict the estrogen receptor. | What is the nuclear grade? |
+        What is the Ki67 score? | How large is the tumour? | Is there necrosis? |
+        What type of biopsy is this? | Are lymph nodes involved? | What is the E-cadherin status? |
+        What is the pathologic stage?"""
+OFF_TOPIC = """
+        Who wrote Hamlet? | What time is it? | Translate this into German. | How do I bake bread? |
+        What is two plus two? | Which team won the cup? | Recommend a film. | Where is the nearest station? |
+        Write a poem. | Is it raining?"""
 
 
 def listed(text):
