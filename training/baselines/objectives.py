@@ -40,7 +40,9 @@ def instance_loss(margins: Tensor, attention: Tensor, bag_sizes: list[int], clas
 class TaskObjective(nn.Module):
     """One task's network with its loss. The instance classifiers serve training alone, so no checkpoint keeps them."""
 
-    def __init__(self, standardise: Standardiser, network: TaskNetwork, *, instance_weight: float, instances: int):
+    def __init__(
+        self, standardise: Standardiser, network: TaskNetwork, *, instance_weight: float, instances: int
+    ) -> None:
         super().__init__()
         self.standardise, self.network = standardise, network
         self.instance_weight, self.instances = instance_weight, instances

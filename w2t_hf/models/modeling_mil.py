@@ -55,7 +55,7 @@ class MILModel(SlideModel):
         super().__init__(config)
         self.standardise = Standardiser(config.feature_dim)
         self.task_names = [task["name"] for task in config.tasks]
-        self.networks = nn.ModuleList(TaskNetwork(config, task) for task in config.tasks)
+        self.networks: Any = nn.ModuleList(TaskNetwork(config, task) for task in config.tasks)
         self.post_init()
 
     def encode_slides(self, features: Tensor, bag_sizes: Tensor) -> dict[str, Tensor]:

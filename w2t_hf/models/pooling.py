@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,7 @@ class PyramidPositions(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.convolutions = nn.ModuleList(nn.Conv2d(width, width, size, groups=width) for size in (7, 5, 3))
+        self.convolutions: Any = nn.ModuleList(nn.Conv2d(width, width, size, groups=width) for size in (7, 5, 3))
 
     def forward(self, grids: Sequence[Tensor]) -> list[Tensor]:
         """Each of `grids` is (slides, side * side, width)."""
