@@ -10,6 +10,10 @@ from filelock import FileLock
 
 from w2t_cli.main import main
 
+# Workers that each took every core would spend their time waiting for each other.
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def real_data():

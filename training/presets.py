@@ -114,7 +114,7 @@ PRESETS = {
             "readout": False,
         },
     ),
-    "linear": Preset("mil:LinearRecipe"),
+    "linear": Preset("mil:LinearRecipe", model={"penalty": 0.0}),
     "max-pooling": _mil("max", learning_rate=2e-3),
     "abmil": _mil("attention", attention_size=64),
     "clam-sb": _mil("attention", attention_size=64, instance_weight=0.3, instances=8),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from training.readout.findings import cox_loss
 from training.readout.optimise import minimise, principal_axes
 
 INNER_FOLDS = 5
@@ -18,13 +19,6 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 def label_loss(answers: Tensor, logits: Tensor, patients: Tensor) -> Tensor:
     return cross_entropy(logits, answers[patients], reduction="sum")
-
-
-def cox_loss(times: Tensor, events: Tensor, risks: Tensor, patients: Tensor) -> Tensor:
-    """The negative log partial likelihood, with Breslow's rule for ties."""
-    earliness, order = (-times[patients]).sort()
-    risks, last_tied = risks[order, 0], torch.searchsorted(earliness, earliness, right=True) - 1
-    return (events[patients][order] * (risks.logcumsumexp(0)[last_tied] - risks)).sum()
 
 
 class Ridge:

@@ -115,17 +115,22 @@ def cumulative_hazard(times: Tensor, events: Tensor, log_ratios: Tensor, at: Ten
     return steps[torch.searchsorted(times, at, right=True)]
 
 
+def cox_loss(times: Tensor, events: Tensor, risks: Tensor, patients: Tensor) -> Tensor:
+    """The negative log partial likelihood of `patients`, whose `risks` are a column, with Breslow's rule for ties."""
+    earliness, order = (-times[patients]).sort()
+    risks, last_tied = risks[order, 0], torch.searchsorted(earliness, earliness, right=True) - 1
+    return (events[patients][order] * (risks.logcumsumexp(0)[last_tied] - risks)).sum()
+
+
 def fit_survival(design: Design, patients: Tensor, known: Tensor, times: Tensor, events: Tensor) -> TaskFit:
     """A proportional-hazards model: a Newton step from no effect, then its scale by Cox's partial likelihood."""
     expected = cumulative_hazard(times, events, torch.zeros(len(times)), times)
     importance = expected + 0.07 * events.mean().clamp(min=1e-3)
     weights, left_out = design.regress(patients, known[:, 0], (events - expected) / importance, importance)
-    latest_first = times.argsort(descending=True)
-    last_tied = torch.searchsorted(-times[latest_first], -times, right=True) - 1
+    everyone = torch.arange(len(times))
 
     def loss(sharpness: Tensor) -> Tensor:
-        risks = left_out * sharpness.exp()
-        return (events * (risks[latest_first].logcumsumexp(0)[last_tied] - risks)).sum() + sharpness.square()
+        return cox_loss(times, events, left_out[:, None] * sharpness.exp(), everyone) + sharpness.square()
 
     (sharpness,) = minimise(loss, ())
     return TaskFit(weights[:, None], left_out[:, None], sharpness.exp()[None], torch.zeros(1))

@@ -85,7 +85,8 @@ class LinearRecipe(BaselineRecipe):
             else:
                 strata = answer_indices(rows, task)
                 ridge = logistic_regression(inputs, strata, len(task.answers))
-            penalty, losses = ridge.choose_penalty(strata)
+            fixed = self.settings["penalty"]
+            penalty, losses = (fixed, {}) if fixed > 0 else ridge.choose_penalty(strata)
             self.history[task.name] = [
                 {"penalty": tried, "eval_loss": loss / len(rows)} for tried, loss in losses.items()
             ]
