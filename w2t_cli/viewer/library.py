@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 
-from w2t_hf.bags import Bag, Provenance, is_bag, load_bag, save_bag, slide_id
+import numpy as np
+import torch
+
+from w2t_hf.bags import Bag, Provenance, is_bag, slide_id
 from w2t_hf.checkpoint import Checkpoint
 from w2t_hf.explain.placing import open_bag_of
 from w2t_hf.slides.inputs import find_inputs, find_slides
@@ -40,9 +43,7 @@ class Library:
             )
             raise FileNotFoundError(f"{source} holds no slide or bag.{linked}")
         self._scales = given_scales(slide_mpp, found | slides)
-        # Embedded slides wait on disk, so that each is embedded once however many are opened.
-        self._scratch = TemporaryDirectory(prefix="w2t-view-")
-        self._embedded: dict[tuple[str, Provenance], Path] = {}
+        self._embedded: dict[tuple[str, Provenance], Bag] = {}
         self.bag = lru_cache(BAGS_IN_MEMORY)(self._open_bag)
 
     @contextmanager
@@ -57,7 +58,7 @@ class Library:
     def _open_bag(self, name: str, checkpoint: Checkpoint) -> Bag:
         entry, key = self._entry(name), (name, checkpoint.provenance)
         if key in self._embedded:
-            return load_bag(self._embedded[key])
+            return self._embedded[key]
         if entry.slide and entry.bag:
             with Slide(entry.slide, mpp=self._scales.get(name)) as slide:
                 return open_bag_of(checkpoint, entry.bag, slide, bag_encoder=self.bag_encoder)
@@ -65,8 +66,7 @@ class Library:
             entry.slide or entry.bag or (), bag_encoder=self.bag_encoder, slide_mpp=self._scales.get(name)
         )
         if entry.slide:
-            save_bag(bag, path := Path(self._scratch.name, f"{len(self._embedded)}.safetensors"))
-            self._embedded[key] = path
+            bag = self._embedded[key] = _on_disk(bag)
         return bag
 
     def _entry(self, name: str) -> Entry:
@@ -81,3 +81,11 @@ class Library:
 
 def _bags_in(source: Path) -> dict[str, Path]:
     return {slide_id(path): path for path in find_inputs(source) if is_bag(path)}
+
+
+def _on_disk(bag: Bag) -> Bag:
+    """Any number of embedded slides can then be kept. The file has no name, so it cannot outlive the viewer."""
+    with TemporaryFile() as file:
+        features = np.memmap(file, np.float32, "w+", shape=tuple(bag.features.shape))
+    features[:] = bag.features.numpy()
+    return replace(bag, features=torch.from_numpy(features))

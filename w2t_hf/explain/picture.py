@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Rectangle
 from PIL import Image
 
@@ -59,7 +60,7 @@ def save_picture(heatmap: Heatmap, path: Path, slide: Slide | None, top: int) ->
     is_wide = width > 1.6 * height
     grid = (len(panels), 1) if is_wide else (1, len(panels))
     size = max(width * grid[1] + 180, 900) / DPI, max(height * grid[0] + 130, 400) / DPI
-    figure = Figure(size, DPI, layout="compressed")
+    figure = Figure(size, DPI, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1, compress=True))
     axes = figure.subplots(*grid, squeeze=False).ravel()
     (x, y), step = thumbnail.origin, thumbnail.downsample
     extent = (x, x + plain.width * step, y + plain.height * step, y)
@@ -72,7 +73,7 @@ def save_picture(heatmap: Heatmap, path: Path, slide: Slide | None, top: int) ->
 
     if not heatmap.is_flat:
         scale = ScalarMappable(Normalize(*heatmap.limits), ListedColormap(PALETTE / 255))
-        figure.colorbar(scale, ax=list(axes), label=heatmap.unit, fraction=0.03, pad=0.015)
+        figure.colorbar(scale, ax=list(axes), label=heatmap.unit, fraction=0.02, pad=0.015, shrink=0.6, aspect=30)
     figure.suptitle(textwrap.shorten(heatmap.title, 90), fontsize=15, parse_math=False)
     notes = [heatmap.bag.slide_id, NO_EVIDENCE if heatmap.is_flat else None, "Research use only"]
     figure.supxlabel("  ·  ".join(filter(None, notes)), fontsize=9, color="0.35", parse_math=False)
