@@ -32,7 +32,7 @@ def _captioner(training: dict[str, Any], **model: Any) -> Preset:
             "learning_rate": 4e-3,
             "weight_decay": 0.1,
             "warmup_steps": 0.05,
-            "num_train_epochs": 5,
+            "num_train_epochs": 4,
             "least_steps": 200,
             "per_device_train_batch_size": 4,
         }
@@ -97,7 +97,7 @@ PRESETS = {
             "lr_scheduler_type": "constant",
             "max_grad_norm": 0,
             "num_train_epochs": 20,
-            "patience": 1,
+            "patience": 3,
             "per_device_train_batch_size": 1,
         },
         model={
