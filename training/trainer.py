@@ -87,6 +87,11 @@ class SlideTrainer(Trainer):
             self.optimizer = torch.optim.Adam(learnt, **rates, amsgrad=True, fused=True)
         return super().create_optimizer(*args, **options)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        # The stock loop does this only if steps remain, but the next stage draws its first weights from this state.
+        self._load_rng_state(resume_from_checkpoint)
+
     def _run_epoch(self, *args: Any, **options: Any) -> None:
         # The stock loop takes further steps when it resumes a run that had already stopped.
         stoppers = [one for one in self.callback_handler.callbacks if isinstance(one, EarlyStoppingCallback)]

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -54,7 +54,7 @@ class Repository:
         refuse_local_paths(files.values())
         old = sorted(self.files - set(files))
         stale = [CommitOperationDelete(name) for start in replacing for name in old if name.startswith(start)]
-        operations = iter([*stale, *(CommitOperationAdd(name, file) for name, file in files.items())])
+        operations: Iterator[Any] = iter([*stale, *(CommitOperationAdd(name, file) for name, file in files.items())])
         while batch := list(islice(operations, FILES_PER_COMMIT)):
             self.api.create_commit(
                 **self.where, operations=batch, revision=self.revision, commit_message="Upload with w2t"

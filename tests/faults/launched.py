@@ -55,7 +55,7 @@ def outlast_the_collectives(recipe, *arguments, **options):
     """As on a large cohort, the main process's lone work takes longer than the Trainer's collectives would wait."""
     run_trainer(recipe, *arguments, **options)
     if PROCESSES > 1:
-        distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        distributed.set_timeout(timedelta(seconds=1))
         time.sleep(2 * (distributed.get_rank() == 0))
 
 

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 from training.arguments import training_arguments
 from training.recipes.base import Recipe
@@ -82,6 +83,7 @@ def test_a_run_interrupted_and_moved_after_every_checkpoint_ends_the_same(
 ):
     flags = flags + [str(planted_model)] * (flags[-1] == "--adapt_from")
     expected, folder = fit(small, tmp_path / "whole", preset, *flags), tmp_path / "0"
+    next_draw = torch.rand(1)
     for attempt in range(1, 16):
         with monkeypatch.context() as patch:
             fail_after(patch, SlideTrainer, "_save_checkpoint", 1, KeyboardInterrupt())
@@ -90,7 +92,7 @@ def test_a_run_interrupted_and_moved_after_every_checkpoint_ends_the_same(
                 break
             except KeyboardInterrupt:
                 folder = folder.rename(tmp_path / str(attempt))
-    assert 2 < attempt < 15 and found == expected
+    assert 2 < attempt < 15 and found == expected and torch.rand(1) == next_draw
 
 
 def test_the_seed_decides_the_weights(small, tmp_path):

@@ -1,11 +1,14 @@
 from dataclasses import replace
 
 from huggingface_hub import ModelCard
+from transformers import BertConfig, BertModel
 
 from training.arguments import training_arguments
 from training.model_card import write_model_card
 from training.recipes.adapter import AdapterRecipe
 from training.recipes.w2t import W2TRecipe
+from training.tokenization import train_tokenizer
+from training.train import train
 from w2t_hf import Checkpoint
 
 
@@ -26,6 +29,20 @@ def test_a_card_inherits_terms_keeps_text_as_text_and_names_no_folder(planted, p
     for text in (card.text, adapted.text):
         assert r"- No \<b\>commercial\</b\> use." in text and "my-bert" in text and str(tmp_path) not in text
     assert "- Ours alone." in adapted.text
+
+
+def test_a_text_extractor_from_a_local_folder_leaves_no_path_to_upload(planted, tmp_path):
+    tokenizer, _ = train_tokenizer(["what is the marker?"] * 3)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    for part in (tokenizer, BertModel(BertConfig(vocab_size=len(tokenizer), **sizes))):
+        part.save_pretrained(tmp_path / "bert")
+    flags = [*planted.flags, "--text_extractor", str(tmp_path / "bert"), "--max_steps", "1"]
+    folder = train(
+        training_arguments(dataset=planted.dataset.root, output_dir=tmp_path / "model", preset="paper", extra=flags)
+    )
+    Checkpoint.load(folder).save(tmp_path / "copy")
+    files = [path for path in (tmp_path / "copy").rglob("*") if path.is_file()]
+    assert [path.name for path in files if str(tmp_path).encode() in path.read_bytes()] == ["training_record.json"]
 
 
 def test_the_demos_card_has_figures_beside_controls(demo_run):

@@ -74,7 +74,7 @@ class Recipe(ABC):
         validation = Patients(self.dataset, list(filter(keep, self.validation_rows)))
         if not len(training):
             return
-        args = copy.copy(self.args)
+        args: Any = copy.copy(self.args)
         folder = Path(args.output_dir, STEPS_FOLDER, stage)
         vars(args).update(changes, output_dir=str(folder), restore_callback_states_from_checkpoint=True)
         # Only the finished model is pushed, and the Trainer would pickle the token into every step's checkpoint.
