@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import openslide
@@ -142,3 +143,11 @@ def test_the_demo_ends_with_a_heatmap_and_the_viewers_command(demo_run):
     assert Image.open(demo_run / "heatmap.png").format == "PNG"
     command = shlex.split((demo_run / "output.txt").read_text().splitlines()[-1])
     assert command == ["w2t", "view", str(demo_run / "model"), str(demo_run / "synthetic-cohort" / "slides")]
+
+
+def test_the_manuals_example_runs(demo_run, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "heatmaps.md").read_text(encoding="utf-8")
+    (tmp_path / "w2t-demo").symlink_to(demo_run)
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert {"map.png", "map.geojson", "top-patches"} <= {path.name for path in tmp_path.iterdir()}

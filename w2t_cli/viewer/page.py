@@ -30,7 +30,7 @@ def build_page(desk: Desk) -> Any:
         with gr.Row():
             with gr.Column(scale=4, min_width=300):
                 with gr.Group():
-                    slide = gr.Dropdown(names, value=names[0], label="Slide")
+                    slide = gr.Dropdown(names, value=names[0], label="Slide", elem_id="slide")
                     question = gr.Textbox(label="Question", max_lines=1, visible=can_ask)
                     choices = gr.Textbox(label="Options", placeholder="Optional. One on each line.", visible=can_ask)
                 with gr.Row():

@@ -23,7 +23,7 @@ _MACROS: Any = Environment(loader=FileSystemLoader(ASSETS), autoescape=True).get
 
 def data_url(pixels: np.ndarray) -> str:
     is_overlay = pixels.shape[2] == 4
-    options = {"format": "png", "compress_level": 1} if is_overlay else {"format": "jpeg", "quality": 90}
+    options: Any = {"format": "png", "compress_level": 1} if is_overlay else {"format": "jpeg", "quality": 90}
     Image.fromarray(pixels).save(file := BytesIO(), subsampling=0, **options)
     return f"data:image/{options['format']};base64,{b64encode(file.getvalue()).decode()}"
 

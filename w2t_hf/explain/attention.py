@@ -1,6 +1,6 @@
 """The co-attention of a question's and an answer's words over the patches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,8 +46,9 @@ def co_attention(model: Any, processor: Any, slides: Any, question: Question, an
     text = plain_question(question["question"])
     words = split_words(text, "question", _tokenise(processor.question_tokenizer, text)[1]) if asking else []
 
+    ids: list[int] = []
     if task and task["name"] in model.config.answer_tokens and not question.get("choices"):
-        ids, answer_words = [], [Word(answer, "answer", (0,))]  # A task's answer is one token, however long.
+        answer_words = [Word(answer, "answer", (0,))]  # A task's answer is one token, however long.
     else:
         ids, offsets = _tokenise(processor.tokenizer, answer, add_special_tokens=False)
         answer_words = split_words(answer, "answer", offsets)
@@ -64,7 +65,7 @@ def _tokenise(tokenizer: Any, text: str, **options: Any) -> tuple[list[int], lis
 
 
 @contextmanager
-def _recording(layers: Sequence[Any]) -> Iterator[Layers]:
+def _recording(layers: Iterable[Any]) -> Iterator[Layers]:
     recorded: Layers = []
 
     def record(attention: Any, arguments: tuple) -> None:

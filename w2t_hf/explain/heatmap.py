@@ -94,7 +94,7 @@ class Heatmap:
         if reason := self.missing_positions:
             raise NoCoordinatesError(reason)
         corners = np.asarray(self.bag.coords, dtype=np.float64)
-        return np.hstack([corners, corners + self.bag.patch_extent])
+        return np.hstack([corners, corners + np.asarray(self.bag.patch_extent)])
 
     def colours(self, scores: np.ndarray) -> np.ndarray:
         low, high = self.limits
