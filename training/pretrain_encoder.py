@@ -33,6 +33,7 @@ except ImportError as error:
     raise ImportError('Pre-training needs an extra. In the W2T folder, run: pip install ".[pretrain]"') from error
 
 KIND = "patch encoder"
+STATE_FILE = "state.pt"
 SAVE_STEPS = 500
 # Opening a slide costs more than reading a patch, so each visit takes a few.
 VISIT = 4
@@ -114,7 +115,7 @@ def pretrain_encoder(
     optimizer = torch.optim.AdamW(param_groups_weight_decay(student, 0.04), fused=True)
     parts = nn.ModuleDict({"student": student, "teacher": teacher, "criterion": criterion}).to(accelerator.device)
     run = {**asdict(settings), "slides": list(slides)}
-    state_file, losses = Path(out, "state.pt"), []
+    state_file, losses = Path(out, STATE_FILE), []
     if state_file.exists():
         state = torch.load(state_file, map_location="cpu", weights_only=True)
         if state["run"] != run:
@@ -155,7 +156,6 @@ def pretrain_encoder(
                 torch.save(state, partial)
     if accelerator.is_main_process:
         _save(teacher, settings, out, losses)
-        state_file.unlink(missing_ok=True)
     return losses
 
 
@@ -182,3 +182,4 @@ def _save(teacher: _Dino, settings: PretrainSettings, out: str | Path, losses: l
     with atomic_folder(out, KIND) as folder:
         timm.models.save_for_hf(teacher.backbone, str(folder), model_args=teacher.arguments, safe_serialization=True)
         write_json(folder / "pretraining.json", {**asdict(settings), "losses": losses})
+    Path(out, STATE_FILE).unlink(missing_ok=True)

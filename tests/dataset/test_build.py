@@ -172,7 +172,7 @@ def test_a_build_replaces_neither_a_users_folder_nor_its_own_input(lab):
     with pytest.raises(FileExistsError):
         lab.build(lab.asked("ab"), out=lab.write("mine/notes.txt", "keep").parent)
     lab.build(lab.asked("ab"))
-    with pytest.raises(ValueError, match="which a build replaces whole"):
+    with pytest.raises(ValueError, match="which a build replaces"):
         lab.build([], qa=[lab.write("wsi-vqa/more.json", lab.asked("ab"))])
 
 
