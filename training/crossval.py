@@ -13,6 +13,7 @@ from dataset_builder.lexicon import Lexicon
 from training.presets import find_preset
 from training.scoring import processes
 from training.scoring.answering import OWN_SLIDES, answer_rows, swap_controls
+from training.scoring.captions import add_caption_systems, diagnosis_reader
 from training.scoring.controls import fitted_controls
 from training.scoring.folds import assign_folds
 from training.scoring.results import write_predictions, write_results
@@ -54,6 +55,7 @@ def crossval(
     quick: bool = False,
     meteor: bool = True,
     lexicon: str | Path | None = None,
+    diagnoses: str | Path | None = None,
     extra: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Fill `out`, and return the content of its metrics.json. Processes other than the main one return {}.
@@ -65,6 +67,7 @@ def crossval(
         raise ValueError(f"{clash[0]} does not apply to cross-validation, whose models stay under --out. Remove it.")
     data = dataset if isinstance(dataset, SlideDataset) else open_dataset(dataset)
     entities, (main, *others), seeds = Lexicon.load(lexicon), dict.fromkeys(presets), list(dict.fromkeys(seeds))
+    reader = diagnosis_reader(data, diagnoses)
     everyone, notes = assign_folds(data, table=folds, group_by=group_by, count=num_folds)
     names = sorted({row["fold"] for row in everyone}, key=lambda name: str(name).zfill(9))
     if unknown := set(map(str, only_folds)) - set(map(str, names)):
@@ -100,6 +103,7 @@ def crossval(
     }
     rivals: dict[str, System] = {preset: system(variants) for preset, variants in compared.items()}
     study = Study(rows, data.tasks, system(model), controls, about, rivals, seeds)
+    study = add_caption_systems(study, data, everyone, reader)
     for variant, run in runs.items():
         write_predictions(
             runner.out / variant.folder / "predictions.jsonl", rows, run[OWN_SLIDES], synthetic=data.synthetic

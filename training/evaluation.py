@@ -7,10 +7,11 @@ from dataset_builder.folder import SlideDataset, open_dataset
 from dataset_builder.lexicon import Lexicon
 from training.scoring import processes
 from training.scoring.answering import OWN_SLIDES, answer_rows, swap_controls
+from training.scoring.captions import add_caption_systems, diagnosis_reader
 from training.scoring.controls import fitted_controls, training_rows
 from training.scoring.results import write_predictions, write_results
 from training.scoring.study import Study, column
-from w2t_hf.files import check_folder, claim_folder
+from w2t_hf.files import check_folder, claim_folder, write_text
 from w2t_hf.patients import split_name
 
 _ALLOW = "If that is meant, pass --allow-training-patients."
@@ -25,17 +26,29 @@ def evaluate_checkpoint(
     allow_training_patients: bool = False,
     meteor: bool = True,
     lexicon: str | Path | None = None,
+    diagnoses: str | Path | None = None,
+    update_card: bool = False,
 ) -> dict[str, Any]:
-    """Fill `out`, and return the content of its metrics.json. Processes other than the main one return {}."""
+    """Fill `out`, and return the content of its metrics.json. Processes other than the main one return {}.
+
+    The checkpoint is only read, unless `update_card` asks for the figures on its card.
+    """
+    if update_card and not Path(model_path).expanduser().is_dir():
+        raise FileNotFoundError(f"--update-card writes in a checkpoint's folder, and there is no folder {model_path}.")
     data = dataset if isinstance(dataset, SlideDataset) else open_dataset(dataset)
     split = split_name(split) or split
     rows, entities = data.rows(split), Lexicon.load(lexicon)
+    reader = diagnosis_reader(data, diagnoses)
     check_folder(out, "report")
     # No process may write before all have looked.
     processes.wait_for_everyone()
     from w2t_hf.checkpoint import Checkpoint
 
     checkpoint = Checkpoint.load(model_path)
+    if update_card:
+        from training.model_card import CARD, card_with_figures, check_card
+
+        check_card(checkpoint)
     notes = _check_patients(
         checkpoint.training_patients, set(column(rows, "patient_id")), split, allow_training_patients
     )
@@ -45,7 +58,8 @@ def evaluate_checkpoint(
     if not processes.is_main():
         return {}
     out = claim_folder(out, "report")
-    controls = fitted_controls(rows, data.tasks, [] if split == "train" else training_rows(data))
+    training = [] if split == "train" else training_rows(data)
+    controls = fitted_controls(rows, data.tasks, training)
     about = {
         "model": f"{Path(model_path).resolve().name} ({checkpoint.preset} preset)",
         "checkpoint": checkpoint.hash,
@@ -57,8 +71,12 @@ def evaluate_checkpoint(
         "notes": notes,
     }
     study = Study(rows, data.tasks, [runs[OWN_SLIDES]], controls | swap_controls(rows, [runs]), about)
+    study = add_caption_systems(study, data, training, reader)
     write_predictions(out / "predictions.jsonl", rows, runs[OWN_SLIDES], synthetic=data.synthetic)
-    return write_results(study, out, lexicon=entities, meteor=meteor)
+    metrics = write_results(study, out, lexicon=entities, meteor=meteor)
+    if update_card:
+        write_text(Path(model_path).expanduser() / CARD, card_with_figures(checkpoint, metrics))
+    return metrics
 
 
 def _check_patients(trained_on: set[str] | None, scored: set[str], split: str, allowed: bool) -> list[str]:

@@ -49,7 +49,7 @@ def _captioner(training: dict[str, Any], **model: Any) -> Preset:
             "input_dropout": 0.1,
             "ridge": True,
             "embedding_size": 20,
-            "pooled_tokens": 40,
+            "opening_tokens": 40,
             "matching_epochs": 3,
             "matching_rate": 3e-4,
             "matching_batch": 64,
@@ -57,6 +57,8 @@ def _captioner(training: dict[str, Any], **model: Any) -> Preset:
             "no_repeat_words": 4,
             "repeat_penalty": 1.0,
             "early_end_penalty": 4.0,
+            "caution": 0.8,
+            "opening_caution": 1.5,
         }
         | model,
     )
@@ -132,7 +134,7 @@ PRESETS = {
         dropout=0.1,
         ridge=False,
         embedding_size=768,
-        pooled_tokens=0,
+        opening_tokens=0,
         matching_epochs=30,
         matching_rate=1e-4,
     ),

@@ -2,7 +2,7 @@
 
 import typer
 
-from w2t_cli import datasets, flows, inference, scoring, slides
+from w2t_cli import captioning, datasets, flows, hub, inference, scoring, slides, viewer
 from w2t_cli.errors import plain_errors
 
 app = typer.Typer(
@@ -12,7 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (flows, slides, inference, scoring):
+for module in (flows, slides, inference, captioning, viewer, scoring, hub):
     app.add_typer(module.app)
 app.add_typer(datasets.app, name="dataset")
 

@@ -13,6 +13,7 @@ Dataset = Annotated[str, Option(help="A dataset's folder or Hub id.")]
 Out = Annotated[Path, Option(help="The folder for metrics.json and report.html.")]
 Meteor = Annotated[bool, Option(help="Compute METEOR, whose Java program takes some seconds to start.")]
 Lexicon = Annotated[Path | None, Option(help="Entities for Fact_ent, one a line, as: entity | synonym | synonym")]
+Diagnoses = Annotated[Path | None, Option(help="A TOML file of rules that read a caption's label from its text.")]
 
 
 @app.command()
@@ -26,6 +27,10 @@ def evaluate(
     ] = False,
     meteor: Meteor = True,
     lexicon: Lexicon = None,
+    diagnoses: Diagnoses = None,
+    update_card: Annotated[
+        bool, Option("--update-card", help="Also write the figures and controls on the checkpoint's README.md.")
+    ] = False,
 ) -> None:
     """Score a checkpoint beside controls that show whether it used the slide."""
     from training.evaluation import evaluate_checkpoint
@@ -36,8 +41,10 @@ def evaluate(
         split=split,
         out=out,
         allow_training_patients=allow_training_patients,
+        update_card=update_card,
         meteor=meteor,
         lexicon=lexicon,
+        diagnoses=diagnoses,
     )
     show_metrics(metrics, out)
 
@@ -65,6 +72,7 @@ def crossval(
     quick: Annotated[bool, Option("--quick", help="Skip free text, swapped slides and METEOR.")] = False,
     meteor: Meteor = True,
     lexicon: Lexicon = None,
+    diagnoses: Diagnoses = None,
 ) -> None:
     """Train and score on patient-level folds. A rerun resumes. Other flags go on to `w2t train`."""
     from training import crossval
@@ -82,6 +90,7 @@ def crossval(
         quick=quick,
         meteor=meteor,
         lexicon=lexicon,
+        diagnoses=diagnoses,
         extra=context.args,
     )
     show_metrics(metrics, out)
@@ -96,11 +105,15 @@ def score(
     ] = None,
     meteor: Meteor = True,
     lexicon: Lexicon = None,
+    diagnoses: Diagnoses = None,
 ) -> None:
     """Score any system's predictions."""
     from training.scoring.score import score_predictions
 
-    show_metrics(score_predictions(predictions, out=out, dataset=dataset, meteor=meteor, lexicon=lexicon), out)
+    show_metrics(
+        score_predictions(predictions, out=out, dataset=dataset, meteor=meteor, lexicon=lexicon, diagnoses=diagnoses),
+        out,
+    )
 
 
 @app.command()

@@ -9,9 +9,11 @@ from transformers import AutoModel, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from w2t_hf import models  # noqa: F401  (registers the Auto classes)
+from w2t_hf.captioning import caption_bags
+from w2t_hf.models.sharing import PrivateByDefault
 
 
-class SlidePipeline(Pipeline):
+class SlidePipeline(PrivateByDefault, Pipeline):
     """Takes a slide, a bag file, a `Bag` or a tensor. A list gives a list; an inner list is one patient's slides."""
 
     _load_processor = True
@@ -47,7 +49,7 @@ class SlidePipeline(Pipeline):
     def postprocess(self, answers: Any) -> Any:
         return answers
 
-    def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
+    def _save_locally(self, save_directory: str | Path, **options: Any) -> None:
         # The inherited method marks the checkpoint as custom code, which would then demand `trust_remote_code`.
         self.model.save_pretrained(save_directory, **options)
         self.processor.save_pretrained(str(save_directory))
@@ -75,6 +77,25 @@ class SlideQuestionAnsweringPipeline(SlidePipeline):
         return answers[0] if isinstance(question, str) else answers
 
 
+class SlideCaptioningPipeline(SlidePipeline):
+    """Gives `caption`, a `notice` that it is a generated draft, and the slide's `embedding`."""
+
+    def __call__(
+        self, slides: Any, *, batch_size: int | None = None, num_workers: int | None = None, **options: Any
+    ) -> Any:
+        if not isinstance(slides, list | tuple | GeneratorType):
+            return self.run_slide(slides, options)
+        opening, generation, _ = self._sanitize_parameters(**options)
+        bags = (self.preprocess(slide, **self._preprocess_params | opening) for slide in slides)
+        return list(caption_bags(self.checkpoint, bags, **self._forward_params | generation))
+
+    def _forward(self, bag: Any, **generation: Any) -> Any:
+        return next(caption_bags(self.checkpoint, [bag], **generation))
+
+
+PIPELINE_REGISTRY.register_pipeline(
+    "slide-captioning", pipeline_class=SlideCaptioningPipeline, pt_model=AutoModel, type="multimodal"
+)
 PIPELINE_REGISTRY.register_pipeline(
     "slide-question-answering", pipeline_class=SlideQuestionAnsweringPipeline, pt_model=AutoModel, type="multimodal"
 )

@@ -8,9 +8,11 @@ from tqdm import tqdm
 
 from dataset_builder.folder import SlideDataset
 from training.scoring import processes
+from training.scoring.captions import rank_captions
 from training.scoring.controls import NO_HOSPITALS, knows_hospitals
 from training.scoring.study import Answer, Row, Run, System
 from w2t_hf.bags import Bag
+from w2t_hf.captioning import BATCH_SLIDES
 
 if TYPE_CHECKING:
     from w2t_hf.checkpoint import Checkpoint
@@ -19,7 +21,7 @@ OWN_SLIDES = "model"
 # For each swap control, the column whose value a patient must share with the owner of the slides.
 SWAPS = {"swapped_slides": None, "swapped_within_hospital": "site"}
 BATCH_PATIENTS, BATCH_PATCHES = 16, 20_000
-_KEPT = ("generated", "probabilities", "risk", "out_of_scope")
+_KEPT = ("generated", "probabilities", "risk", "out_of_scope", "notice", "embedding")
 
 
 def answer_rows(
@@ -34,7 +36,8 @@ def answer_rows(
     own = {OWN_SLIDES: {patient: patient for patient in patients}}
     swapped = {name: derangement(patients, within=column) for name, column in SWAPS.items() if full}
     found: list[tuple[tuple[str, int], Answer | None]] = []
-    for bags in _batches(dataset, processes.my_share(list(patients.values()))):
+    size = BATCH_SLIDES if any(task.kind == "caption" for task in checkpoint.tasks.values()) else BATCH_PATIENTS
+    for bags in _batches(dataset, processes.my_share(list(patients.values())), size):
         for systems, free_text in ((own, full), (swapped, False)):
             asked = {
                 owner: [(name, at) for name, of in systems.items() if owner in of for at in positions[of[owner]]]
@@ -48,6 +51,7 @@ def answer_rows(
     runs: dict[str, list[Answer | None]] = {name: [None] * len(rows) for name in own | swapped}
     for (name, at), answer in processes.gather(found):
         runs[name][at] = answer
+    rank_captions(checkpoint, rows, runs)
     return runs
 
 
@@ -79,11 +83,11 @@ def swap_controls(rows: list[Row], runs: Sequence[dict[str, Any]]) -> dict[str, 
     return controls
 
 
-def _batches(dataset: SlideDataset, patients: Sequence[Row]) -> Iterator[dict[str, Bag]]:
+def _batches(dataset: SlideDataset, patients: Sequence[Row], size: int) -> Iterator[dict[str, Bag]]:
     batch: dict[str, Bag] = {}
     for row in tqdm(patients, "Answering", unit="patient", leave=False, disable=None if processes.is_main() else True):
         batch[row["patient_id"]] = dataset.load_bag(row["bags"])
-        if len(batch) == BATCH_PATIENTS or sum(len(bag.features) for bag in batch.values()) > BATCH_PATCHES:
+        if len(batch) == size or sum(len(bag.features) for bag in batch.values()) > BATCH_PATCHES:
             yield batch
             batch = {}
     yield batch

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,9 @@ DESCRIPTIONS = {
         "The same model, given the slides of another scored patient from the same hospital. "
         "Patients with no such partner are left out of its figures and of the gain.",
     ),
+    "nearest_slide": ("Nearest slide", "The caption of the training slide whose mean features are most alike."),
+    "supervised_classifier": ("Supervised classifier", "Logistic regression from mean features to the label."),
+    "true_captions": ("True captions", "The diagnosis that the same rules read from the true caption."),
     "without_slides": ("Trained without slides", "The same preset, trained again with the slides withheld."),
     "empty_answer": ("Empty answer", "No answer at all."),
 }
@@ -51,7 +54,9 @@ def training_rows(dataset: SlideDataset) -> list[Row]:
     return [row for split in dataset.splits if split != "test" for row in dataset.rows(split)]
 
 
-def fitted_controls(rows: list[Row], tasks: dict[str, Task], training: Sequence[Row]) -> dict[str, System]:
+def fitted_controls(
+    rows: list[Row], tasks: dict[str, Task], training: Sequence[Row], fits: Mapping[str, Fit] | None = None
+) -> dict[str, System]:
     """Answer `rows` fold by fold, each time fitted on the patients of `training` who are not in that fold."""
     folds = []
     for fold in dict.fromkeys(column(rows, "fold")):
@@ -59,7 +64,7 @@ def fitted_controls(rows: list[Row], tasks: dict[str, Task], training: Sequence[
         scored = {rows[at]["patient_id"] for at in positions}
         folds.append((positions, [row for row in training if row["patient_id"] not in scored]))
     controls: dict[str, System] = {}
-    for name, fit in FITTED.items():
+    for name, fit in (fits or FITTED).items():
         try:
             if name == "hospital_only" and not knows_hospitals(rows):
                 raise Unavailable(NO_HOSPITALS)

@@ -211,6 +211,8 @@ def _text_metrics(
 
 def _given(rows: list[Row], answers: list[Answer]) -> list[str]:
     """A letter is spelled out. Other text is scored as it stands."""
+    if any("prediction" not in answer for answer in answers):
+        raise Unavailable("It gives a diagnosis, and no text.")
     pairs = zip(column(answers, "prediction"), column(rows, "choices"), strict=True)
     return [(choices and match_option(said, choices)) or said for said, choices in pairs]
 

@@ -25,7 +25,7 @@ def render_report(study: Study, metrics: dict[str, Any]) -> str:
     about, gains = metrics["about"], metrics["gains"]
     controls, flattered = table.present(metrics["controls"]), table.present(metrics["released_controls"])
     every = list(table.lines(about["sections"], metrics, controls, gains))
-    headline = [line for line in every if line.label in table.HEADLINE and "absent" not in line.cells[0].figure]
+    headline = [line for line in every if line.is_headline and "absent" not in line.cells[0].figure]
     released = list(table.lines(about["released_sections"], metrics["released"], flattered, {}))
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -6,6 +6,7 @@ from typing import Any
 from dataset_builder.folder import open_dataset
 from dataset_builder.lexicon import Lexicon
 from training.scoring.answering import SWAPS
+from training.scoring.captions import add_caption_systems, diagnosis_reader
 from training.scoring.controls import fitted_controls, training_rows
 from training.scoring.results import write_results
 from training.scoring.study import Study, column
@@ -23,6 +24,7 @@ def score_predictions(
     dataset: str | Path | None = None,
     meteor: bool = True,
     lexicon: str | Path | None = None,
+    diagnoses: str | Path | None = None,
 ) -> dict[str, Any]:
     """Fill `out`, and return the content of its metrics.json."""
     check_folder(out, _KIND)
@@ -46,4 +48,5 @@ def score_predictions(
         "notes": notes,
     }
     study = Study(rows, tasks, [answers], controls, about)
+    study = add_caption_systems(study, data, training, diagnosis_reader(data, diagnoses))
     return write_results(study, claim_folder(out, _KIND), lexicon=entities, meteor=meteor)

@@ -11,6 +11,7 @@ from training.metrics import survival
 from training.metrics.statistic import Array, Unavailable
 from training.scoring import figures
 from training.scoring.bootstrap import RESAMPLES, Bootstrap, Figure, absent, interval
+from training.scoring.captions import caption_sections
 from training.scoring.figures import Metric, Section, TextMetric
 from training.scoring.study import Run, Study, System, answered, column, folds_of, select
 
@@ -29,7 +30,7 @@ class _Results:
 def scorecard(study: Study, *, lexicon: Lexicon, meteor: TextMetric) -> dict[str, Any]:
     rows, tasks = study.rows, study.tasks
     scorer = _Scorer(study)
-    strict = figures.strict_sections(rows, tasks, lexicon, meteor)
+    strict = figures.strict_sections(rows, tasks, lexicon, meteor) + caption_sections(study)
     flattering = figures.released_sections(rows, tasks, lexicon, meteor)
     results = scorer.compare(strict, study.controls | study.compared)
     empty = [[{"prediction": ""}] * len(rows)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from training.metrics.diagnosis import DiagnosisReader
 from w2t_hf.tasks import Task
 
 # A dataset row, with `fold` under cross-validation.
@@ -26,6 +27,7 @@ class Study:
     about: dict[str, Any]
     compared: dict[str, System] = field(default_factory=dict)
     seeds: Sequence[int] = ()
+    diagnoses: DiagnosisReader | None = None
 
 
 def folds_of(rows: Sequence[Row]) -> list[str]:

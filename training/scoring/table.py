@@ -8,6 +8,7 @@ from training.scoring.bootstrap import Figure
 from training.scoring.controls import DESCRIPTIONS
 
 HEADLINE = {"Accuracy", "AUROC", "C-index", "BLEU-4", "METEOR", "ROUGE-L", "Fact_ent"}
+_CAPTION_HEADLINE = {"Diagnosis: Macro-F1", "Slide to caption: Recall at 10"}
 _LOWER_IS_BETTER = {"Calibration error"}
 
 
@@ -24,6 +25,10 @@ class Line:
     section: dict[str, Any]
     label: str
     cells: list[Cell]
+
+    @property
+    def is_headline(self) -> bool:
+        return self.label in HEADLINE or self.name in _CAPTION_HEADLINE
 
     @property
     def name(self) -> str:
@@ -51,7 +56,7 @@ def lines(
 def preset_lines(metrics: dict[str, Any]) -> list[Line]:
     """The figures by which presets are compared, where any of them has one."""
     every = lines(metrics["about"]["sections"], metrics, metrics["compared"], metrics["gains"])
-    wanted = [line for line in every if line.label in HEADLINE | {"Precision", "Recall", "F1"}]
+    wanted = [line for line in every if line.is_headline or line.label in {"Precision", "Recall", "F1"}]
     return [line for line in wanted if any("absent" not in cell.figure for cell in line.cells)]
 
 

@@ -4,7 +4,7 @@ from itertools import zip_longest
 from textwrap import wrap
 from typing import Any
 
-from training.scoring.table import HEADLINE, Cell, absences, lines, percent, present, preset_lines, span, title
+from training.scoring.table import Cell, absences, lines, percent, present, preset_lines, span, title
 
 _MARKS = {"better": "*", "worse": "!", "": " "}
 
@@ -12,7 +12,7 @@ _MARKS = {"better": "*", "worse": "!", "": " "}
 def format_metrics(metrics: dict[str, Any]) -> str:
     """The main figures with the controls beside the model, then any comparison of presets."""
     about, controls = metrics["about"], present(metrics["controls"])
-    shown = [line for line in lines(about["sections"], metrics, controls, metrics["gains"]) if line.label in HEADLINE]
+    shown = [line for line in lines(about["sections"], metrics, controls, metrics["gains"]) if line.is_headline]
     headers = [["Percent"], ["n"], ["Model (95% interval)"], *(wrap(title(name), 11) for name in controls)]
     table = [list(row) for row in zip_longest(*(header[::-1] for header in headers), fillvalue="")][::-1]
     table = [[*row[:3], *(f"{text} " for text in row[3:])] for row in table]

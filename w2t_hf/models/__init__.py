@@ -2,12 +2,18 @@
 
 from transformers import AutoConfig, AutoModel, AutoProcessor
 
+from .modeling_captioner import CaptionerModel
 from .modeling_mil import MILModel
 from .modeling_w2t import W2TModel
+from .processing_captioner import CaptionerProcessor
 from .processing_mil import MILProcessor
 from .processing_w2t import W2TProcessor
 
-for model_class, processor_class in [(W2TModel, W2TProcessor), (MILModel, MILProcessor)]:
+for model_class, processor_class in [
+    (W2TModel, W2TProcessor),
+    (MILModel, MILProcessor),
+    (CaptionerModel, CaptionerProcessor),
+]:
     config_class = model_class.config_class
     AutoConfig.register(config_class.model_type, config_class)
     AutoModel.register(config_class, model_class)
