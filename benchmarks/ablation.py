@@ -4,7 +4,6 @@ python benchmarks/ablation.py --dataset wsi-vqa --folds folds.csv --out DIR
 """
 
 import argparse
-import math
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -58,7 +57,7 @@ def main():
     print("| Variant |", " | ".join(FIGURES), "|\n|" + "---|" * (len(FIGURES) + 1))
     for name, (flags, patches) in VARIANTS.items():
         with ExitStack() as stack:
-            for change in [*patches, patch.object(fitting, "BLEND_EVIDENCE", math.inf)]:
+            for change in [*patches, patch.object(fitting, "DECODER_SHARES", [0])]:
                 stack.enter_context(change)
             out = arguments.out / name.replace(" ", "-")
             metrics = crossval(

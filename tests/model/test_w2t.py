@@ -114,6 +114,15 @@ def test_decoding_stops_when_the_answers_end(model, processor, bags):
     assert len(steps) == 1
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+def test_the_score_of_free_text_is_its_likelihood(model, processor, bags, beams):
+    answers = Checkpoint(model, processor).ask(bags[0], [{"question": text} for text in QUESTIONS], num_beams=beams)
+    inputs = processor(bags=bags[0], text=QUESTIONS)
+    sequences = model.generate(**inputs, num_beams=beams)
+    steps = model(**inputs | {"input_ids": sequences[:, :-1]}).logits.log_softmax(2).gather(2, sequences[:, 1:, None])
+    assert [answer["score"] for answer in answers] == pytest.approx(steps.sum((1, 2)).exp().tolist(), rel=1e-3, abs=0)
+
+
 def test_sampling_is_inherited(model, processor, bags):
     drawn = model.generate(**processor(bags=bags[0], text=QUESTIONS[0]), do_sample=True, num_return_sequences=5)
     assert len({tuple(row) for row in drawn.tolist()}) == 5

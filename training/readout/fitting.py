@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 
 from training.readout.findings import Design, cumulative_hazard, fit_label, fit_survival
 from training.readout.options import ClosedQuestions, fit_evidence, fit_wording
 from training.readout.scope import fit_familiarity, fit_novelty, fit_router
+from training.readout.topics import recurring_answers
 from training.trainer import Row
 from w2t_hf.models.readout import GENERAL_FINDINGS, Options, summarise
 
 if TYPE_CHECKING:
     from training.recipes.w2t import W2TRecipe
 
-# The gain in validation log-likelihood that it takes to move at all from the readout alone, and what it takes on top
-# of that to hand over wholly to the decoder. A hundred patients give a few by chance.
-BLEND_EVIDENCE, HANDOVER_EVIDENCE = 3.0, 8.0
+# A hundred patients give a few nats of validation log-likelihood by chance.
+LEAST_GAIN = 3.0
+DECODER_SHARES, SHARPNESSES = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), (1, 0.85, 0.7, 0.5)
+# A faint signal needs the first. Where the slide plainly decides the options, validation picks the second.
+EVIDENCE_FREEDOMS = (1.0, 8.0)
 
 
 @dataclass
@@ -65,13 +67,22 @@ def fit_readout(recipe: "W2TRecipe", statistics: SlideStatistics) -> None:
     readout.to(model.device)
 
 
+def clear_winner(candidates: Sequence[Tensor], right: Tensor, *, standard_errors: float) -> int:
+    """Which logits best explain the validation answers. The first stands unless another beats it beyond chance."""
+    if not len(right):
+        return 0
+    losses = torch.stack([cross_entropy(logits, right, reduction="none") for logits in candidates])
+    gains = losses[0] - losses
+    assured = gains.sum(1) - standard_errors * gains.std(1, correction=0) * len(right) ** 0.5
+    return int(assured.argmax()) if assured.max() > LEAST_GAIN else 0
+
+
 def blend(direct: Tensor, decoded: Tensor, right: Tensor) -> Tensor:
-    """The weights of the readout's and the decoder's logits that best explain validation answers."""
-    shares, sharpnesses = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), (1, 0.85, 0.7, 0.5)
-    weights = torch.tensor([[sharp * (1 - share), sharp * share] for share, sharp in product(shares, sharpnesses)])
-    losses = torch.stack([cross_entropy(a * direct + b * decoded, right, reduction="sum") for a, b in weights])
-    losses[1:] += BLEND_EVIDENCE + HANDOVER_EVIDENCE * weights[1:, 1] / weights[1:].sum(1)
-    return weights[losses.argmin()]
+    """The weights of the readout's and the decoder's logits."""
+    weights = [(sharp * (1.0 - share), sharp * share) for share, sharp in product(DECODER_SHARES, SHARPNESSES)]
+    # There are many candidates and the decoder is noisy, so one of them often wins by luck.
+    best = clear_winner([ours * direct + its * decoded for ours, its in weights], right, standard_errors=2)
+    return torch.tensor(weights[best])
 
 
 @torch.no_grad()
@@ -117,7 +128,9 @@ def _fit_findings(recipe: "W2TRecipe", summaries: Tensor, places: dict[str, int]
     readout.finding_bias += readout(design.mean) * readout.finding_scale
     readout.summary_mean.copy_(design.mean)
     readout.finding_weight[:, :GENERAL_FINDINGS] = design.projection @ design.general_weights()
+    readout.finding_bias[:GENERAL_FINDINGS] = 0
     findings = readout(summaries)
+    _fit_recurring(recipe, design, places, findings)
     for route, name in enumerate(readout.tasks):
         answers, columns = recipe.readout_tasks[name].answers, readout.columns[name]
         rows = [row for row in recipe.train_rows + recipe.validation_rows if row["task"] == name]
@@ -143,6 +156,21 @@ def _fit_findings(recipe: "W2TRecipe", summaries: Tensor, places: dict[str, int]
     return findings
 
 
+def _fit_recurring(recipe: "W2TRecipe", design: Design, places: dict[str, int], findings: Tensor) -> None:
+    """A closed question that much of the cohort is asked gets findings of its own, in place of the least axes."""
+    closed = (row for row in recipe.train_rows + recipe.validation_rows if row["choices"])
+    if not (splits := recurring_answers(closed, fewest_patients=max(10, len(places) / 4))):
+        return
+    readout, (constant, *columns) = recipe.model.readout, range(GENERAL_FINDINGS - 1, GENERAL_FINDINGS // 4, -1)
+    # Without a constant, strong evidence for the two ends of a scale would leave its middle never chosen.
+    readout.finding_weight[:, constant], readout.finding_bias[constant], findings[:, constant] = 0, 1, 1
+    for column, split in zip(columns, splits, strict=False):
+        patients, target = torch.tensor([places[patient] for patient in split]), torch.tensor([*split.values()]).float()
+        weights, left_out = design.regress(patients, torch.zeros_like(target), target, torch.ones_like(target))
+        readout.finding_weight[:, column] = design.projection @ weights
+        findings[:, column] = (design.values @ weights).index_copy(0, patients, left_out)
+
+
 def _fit_options(recipe: "W2TRecipe", rows: list[Row], findings: Tensor, decoded: dict[int, Tensor]) -> None:
     readout, questions = recipe.model.readout, [row["question"] for row in rows]
     encoded: Any = recipe.processor.encode_options(questions, dict(enumerate(row["choices"] for row in rows)))
@@ -156,14 +184,26 @@ def _fit_options(recipe: "W2TRecipe", rows: list[Row], findings: Tensor, decoded
     closed = ClosedQuestions(options, _read_texts(recipe, questions)[0], findings, is_option, right)
 
     is_held = torch.tensor([id(row) in decoded for row in rows])
-    readout.option_blend.copy_(torch.tensor([1.0, 0.0]))
-    if is_held.any():
-        before = {name: tensor.clone() for name, tensor in readout.state_dict().items()}
-        fit_wording(readout, closed, ~is_held)
-        fit_evidence(readout, closed, ~is_held)
-        direct = readout.wording_scores(options, closed.meanings) + readout.evidence_scores(options, findings)
-        by_decoder = pad_sequence([decoded.get(id(row), torch.zeros(len(row["choices"]))) for row in rows], True, -1e4)
-        weights = blend(closed.by_question(direct)[is_held], by_decoder[is_held], right[is_held])
-        readout.load_state_dict(before | {"option_blend": weights})
+    freedom = _validate_options(readout, closed, is_held, [decoded[id(row)] for row in rows if id(row) in decoded])
     fit_wording(readout, closed, torch.ones_like(is_held))
-    fit_evidence(readout, closed, torch.ones_like(is_held))
+    fit_evidence(readout, closed, torch.ones_like(is_held), freedom)
+
+
+def _validate_options(readout: Any, closed: ClosedQuestions, is_held: Tensor, decoded: list[Tensor]) -> float:
+    """Set the options' blend, and return how freely they may follow the slide. The fits made here are discarded."""
+    readout.option_blend.copy_(torch.tensor([1.0, 0.0]))
+    if not decoded:
+        return EVIDENCE_FREEDOMS[0]
+    before = {name: tensor.clone() for name, tensor in readout.state_dict().items()}
+    fit_wording(readout, closed, ~is_held)
+    wording, trials = readout.wording_scores(closed.options, closed.meanings), []
+    for freedom in EVIDENCE_FREEDOMS:
+        fit_evidence(readout, closed, ~is_held, freedom)
+        trials.append(closed.by_question(wording + readout.evidence_scores(closed.options, closed.findings))[is_held])
+    readout.load_state_dict(before)
+    best = clear_winner(trials, closed.right[is_held], standard_errors=0)
+    by_decoder = torch.full(closed.is_option.shape, -1e4).masked_scatter(
+        closed.is_option & is_held[:, None], torch.cat(decoded)
+    )
+    readout.option_blend.copy_(blend(trials[best], by_decoder[is_held], closed.right[is_held]))
+    return EVIDENCE_FREEDOMS[best]

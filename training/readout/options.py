@@ -53,7 +53,7 @@ def fit_wording(readout: Any, closed: ClosedQuestions, chosen: Tensor) -> None:
     readout.option_meaning += meaning_weight(*meaning)
 
 
-def fit_evidence(readout: Any, closed: ClosedQuestions, chosen: Tensor) -> None:
+def fit_evidence(readout: Any, closed: ClosedQuestions, chosen: Tensor, freedom: float) -> None:
     """Few terms have to do with the slide, so a group lasso picks them. A plain ridge would add noise to all."""
     options = closed.options
     terms, places, counts = options.term_ids.unique(return_inverse=True, return_counts=True)
@@ -65,7 +65,7 @@ def fit_evidence(readout: Any, closed: ClosedQuestions, chosen: Tensor) -> None:
         return
     is_used = torch.isin(places, eligible)
     rows, owners = torch.searchsorted(eligible, places[is_used]), options.term_option[is_used]
-    findings = closed.findings[options.question_index[owners]]
+    findings = freedom * closed.findings[options.question_index[owners]]
     wording = readout.wording_scores(options, closed.meanings)
     used = replace(options, term_option=owners)
 
@@ -77,4 +77,4 @@ def fit_evidence(readout: Any, closed: ClosedQuestions, chosen: Tensor) -> None:
     (weight,) = minimise(loss, (len(eligible), findings.shape[1]))
     spare = SLIDE_TERMS - len(eligible)
     readout.slide_term_ids.copy_(pad(terms[eligible], (spare, 0), value=-1))
-    readout.slide_term_weight.copy_(pad(weight, (0, 0, spare, 0)))
+    readout.slide_term_weight.copy_(pad(freedom * weight, (0, 0, spare, 0)))

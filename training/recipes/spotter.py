@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from training.readout.topics import topics_of
 from training.recipes.base import Recipe
 from training.trainer import Patient, Row
 from w2t_hf.models.rare_patches import Spotter
@@ -39,11 +40,7 @@ class SpotterProbe(nn.Module):
 
 def train_spotter(recipe: Recipe, spotter: Spotter) -> None:
     def answers_of(row: Row) -> list[tuple[Hashable, str]]:
-        """A row's answer under each topic that it may share with other rows: its task, its wording, its options."""
-        if (kind := recipe.dataset.tasks[row["task"]].kind) == "survival":
-            return []
-        topics = [row["task"]] if kind == "label" else [row["question"], frozenset(row["choices"])]
-        return [(topic, row["answer"]) for topic in topics if topic]
+        return [(topic, row["answer"]) for topic in topics_of(row, recipe.dataset.tasks[row["task"]].kind)]
 
     counts = Counter(answer for row in recipe.train_rows for answer in answers_of(row))
     answers = [answer for answer, count in counts.most_common(MOST_ANSWERS) if count >= FEWEST_ANSWERS]

@@ -1,14 +1,14 @@
 """Trains W2T: the decoder through the Trainer, and then the readout, if the preset has one."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
+from training.pretrained import load_extractor, tuned_with_lora
 from training.readout.findings import survival_days
 from training.readout.fitting import SlideStatistics, fit_readout
 from training.recipes.base import Recipe
@@ -22,10 +22,6 @@ from w2t_hf.models.processing_w2t import W2TProcessor, plain_question
 from w2t_hf.models.readout import RARE_SHARE
 from w2t_hf.tasks import Task
 
-PAPER_EXTRACTORS = {
-    "pubmedbert": "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext",
-    "bioclinicalbert": "emilyalsentzer/Bio_ClinicalBERT",
-}
 VOCAB_SIZE = 1536
 
 
@@ -61,25 +57,16 @@ class W2TRecipe(Recipe):
             statistics.add(patient.rows[0]["patient_id"], features)
         return statistics
 
-    @contextmanager
-    def tuning_extractor(self) -> Iterator[None]:
-        """LoRA weights are merged afterwards, so the checkpoint stands alone."""
-        extractor, rank = self.model.extractor, self.args.extractor_lora_rank
-        if not rank:
+    def tuning_extractor(self) -> AbstractContextManager[None]:
+        if not self.args.extractor_lora_rank:
             self.read_questions_once()
-            yield
-            return
-        if extractor is None:
+            return nullcontext()
+        if self.model.extractor is None:
             raise ValueError("--extractor_lora_rank tunes a pretrained model. Name one with --text_extractor.")
-        from peft import LoraConfig, get_peft_model
-
-        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", exclude_modules=r"pooler\..*")
-        adapted = get_peft_model(extractor.model, config)
-        yield
-        adapted.merge_and_unload().requires_grad_(False)
+        return tuned_with_lora(self.model.extractor.model, self.args.extractor_lora_rank)
 
     def build(self) -> tuple[W2TModel, W2TProcessor]:
-        settings, extractor, question_tokenizer = self.settings, *self.load_extractor()
+        settings, extractor, question_tokenizer = self.settings, *load_extractor(self.args.text_extractor)
         days, whole_answers = self.readout_answers() if settings["readout"] else ({}, {})
         spelled = [row for row in self.train_rows if row["task"] not in whole_answers]
         texts = [row["answer"] for row in spelled]
@@ -129,25 +116,6 @@ class W2TRecipe(Recipe):
             **{name: getattr(config, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")},
         )
         return model, processor
-
-    def load_extractor(self) -> tuple[Any, Any]:
-        if (name := self.args.text_extractor) == "scratch":
-            return None, None
-        name = PAPER_EXTRACTORS.get(name.lower(), name)
-        try:
-            extractor, tokenizer = (
-                AutoModel.from_pretrained(name, dtype=torch.float32),
-                AutoTokenizer.from_pretrained(name),
-            )
-        except (OSError, ValueError) as error:
-            raise OSError(
-                f"The text extractor {name} did not load. Offline, give --text_extractor a local folder, or scratch. "
-                f"The cause: {str(error).splitlines()[0]}"
-            ) from error
-        # The weights travel inside the checkpoint, which must hold no local path.
-        extractor.config.name_or_path = ""
-        tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
-        return extractor, tokenizer
 
     def readout_answers(self) -> tuple[dict[str, list[int]], dict[str, list[str]]]:
         """The days of each survival curve, and all that each label or survival task can answer."""

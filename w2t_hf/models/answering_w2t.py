@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .modeling_slide import IGNORED, Answer, Questions
+from .modeling_slide import Answer, Questions
 from .processing_slide import answer_key
 
 UNFAMILIAR_QUESTION = "The question is unlike any in training."
@@ -105,11 +105,12 @@ def generate(model: Any, processor: Any, context: Any, wanted: list[int], **opti
         raise ValueError("A question has one answer here. For num_return_sequences, call model.generate.")
     rows = torch.tensor(wanted, device=model.device)
     starts = torch.full((len(rows), 1), model.config.bos_token_id, device=model.device)
-    sequences = model.generate(starts, context=context, question_index=rows, **options)
-    is_end = sequences[:, 1:] == model.config.eos_token_id
-    labels = sequences[:, 1:].masked_fill(is_end.cumsum(1) > is_end, IGNORED)
-    likelihoods = model.log_likelihoods(context, rows, sequences[:, :-1], labels).exp().tolist()
-    texts = processor.batch_decode(sequences, skip_special_tokens=True)
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(starts, context=context, question_index=rows, **options)
+    steps = model.compute_transition_scores(output.sequences, output.logits, output.get("beam_indices"), True)
+    is_end = output.sequences[:, 1:] == model.config.eos_token_id
+    likelihoods = steps.masked_fill(is_end.cumsum(1) > is_end, 0).sum(1).exp().tolist()
+    texts = processor.batch_decode(output.sequences, skip_special_tokens=True)
     return dict(zip(wanted, zip(texts, likelihoods, strict=True), strict=True))
 
 

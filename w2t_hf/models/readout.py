@@ -111,8 +111,9 @@ class Readout(nn.Module):
         self.register_buffer("slide_term_ids", torch.full((SLIDE_TERMS,), -1))
 
     def forward(self, summaries: Tensor) -> Tensor:
-        """The slides' findings."""
-        return (summaries - self.summary_mean) @ self.finding_weight.float()
+        """The slides' findings. A task's bias is left to `task_scores`, so that its findings stay centred."""
+        bias = pad(self.finding_bias[:GENERAL_FINDINGS], (0, len(self.finding_bias) - GENERAL_FINDINGS))
+        return (summaries - self.summary_mean) @ self.finding_weight.float() + bias
 
     def task_scores(self, task: str, findings: Tensor) -> Tensor:
         """A label's logits, or the logarithm of the hazard ratio."""
