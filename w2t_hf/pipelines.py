@@ -56,12 +56,12 @@ class SlidePipeline(PrivateByDefault, Pipeline):
 
 
 class SlideQuestionAnsweringPipeline(SlidePipeline):
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, slides: Any, question: str | Sequence[str] | None = None, choices: Sequence | None = None, **options: Any
     ) -> Any:
         """A list of questions gives a list of answers. `choices` is one list for all of them, or a list for each."""
-        given = {name: value for name, value in (("question", question), ("choices", choices)) if value is not None}
-        return super().__call__(slides, **given, **options)
+        options |= {name: value for name, value in (("question", question), ("choices", choices)) if value is not None}
+        return super().__call__(slides, **options)
 
     def _forward(self, bag: Any, question: Any = None, choices: Any = None, **generation: Any) -> Any:
         if question is None:

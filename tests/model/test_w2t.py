@@ -9,6 +9,7 @@ from w2t_hf.bags import Bag, Provenance, save_bag
 from w2t_hf.checkpoint import Checkpoint
 from w2t_hf.models import W2TModel, W2TProcessor
 from w2t_hf.models.configuration_w2t import W2TConfig
+from w2t_hf.models.readout import summarise
 
 QUESTIONS = ["What is the grade?", "Is there necrosis at the deep margin of this specimen?", "her2"]
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -126,6 +127,18 @@ def test_the_score_of_free_text_is_its_likelihood(model, processor, bags, beams)
 def test_sampling_is_inherited(model, processor, bags):
     drawn = model.generate(**processor(bags=bags[0], text=QUESTIONS[0]), do_sample=True, num_return_sequences=5)
     assert len({tuple(row) for row in drawn.tolist()}) == 5
+
+
+def test_the_summarys_gradient_is_that_of_its_formula():
+    bag = torch.randn(700, 12).relu()
+    bag[:2] += 20
+    bag[:, 5] = 0
+    weights, leaf = torch.randn(49), bag.requires_grad_()
+    variance = leaf.var(0, correction=0)
+    views = leaf.mean(0), (variance + 1e-4 * variance.mean()).sqrt(), leaf.amax(0), leaf[:2].mean(0) - leaf.mean(0)
+    expected, summary = torch.cat([*views, torch.tensor([700.0]).log()]), summarise(leaf)
+    torch.testing.assert_close(summary, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(value @ weights, leaf) for value in (summary, expected)))
 
 
 def test_special_tokens_in_users_text_stay_text(processor):

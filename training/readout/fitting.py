@@ -98,7 +98,8 @@ def _read_texts(recipe: "W2TRecipe", texts: Sequence[str]) -> tuple[Tensor, Tens
 @torch.no_grad()
 def _decoder_scores(recipe: "W2TRecipe") -> dict[int, Tensor]:
     """By `id(row)`, the decoder's log-likelihood of each option or label of the validation rows."""
-    model, processor, scores = recipe.model, recipe.processor, {}
+    model, processor = recipe.model, recipe.processor
+    scores: dict[int, Tensor] = {}
     rows = [row for row in recipe.validation_rows if recipe.is_decoder_target(row)]
     for patient in recipe.patients(rows, "Calibrating"):
         candidates = [

@@ -13,7 +13,7 @@ def topics_of(row: Row, kind: str) -> list[Hashable]:
 
 
 def recurring_answers(closed: Iterable[Row], *, fewest_patients: float) -> list[dict[str, bool]]:
-    """For each answer of a topic that many patients share, whether it is each one's. The most even splits come first."""
+    """For each answer of a topic that many patients share, whether it is each one's. Even splits come first."""
     topics: dict[Hashable, dict[str, str]] = {}
     for row in closed:
         for topic in topics_of(row, "choice"):

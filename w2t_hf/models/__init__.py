@@ -1,5 +1,7 @@
 """Models and processors. These files travel with a checkpoint, so they import only their siblings and the HF stack."""
 
+from typing import Any
+
 from transformers import AutoConfig, AutoModel, AutoProcessor
 
 from .modeling_captioner import CaptionerModel
@@ -9,11 +11,12 @@ from .processing_captioner import CaptionerProcessor
 from .processing_mil import MILProcessor
 from .processing_w2t import W2TProcessor
 
-for model_class, processor_class in [
+_FAMILIES: list[tuple[Any, Any]] = [
     (W2TModel, W2TProcessor),
     (MILModel, MILProcessor),
     (CaptionerModel, CaptionerProcessor),
-]:
+]
+for model_class, processor_class in _FAMILIES:
     config_class = model_class.config_class
     AutoConfig.register(config_class.model_type, config_class)
     AutoModel.register(config_class, model_class)

@@ -13,6 +13,8 @@ SPARE_TOKENS = 16
 class RoomyLayer(DynamicLayer):
     """Keeps spare room, where `DynamicLayer` copies all that it holds at every token."""
 
+    keys: Tensor
+    values: Tensor
     room: Any = None
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ class CaptionDecoder(nn.Module):
             nn.Linear(config.embedding_size, width), nn.GELU(), nn.Linear(width, (1 + SLIDE_KEYS) * width)
         )
         self.dropout = nn.Dropout(config.dropout)
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             DecoderLayer(width, config.intermediate_size, config.num_attention_heads, config.dropout, index)
             for index in range(first_cache_layer, first_cache_layer + config.num_hidden_layers)
         )

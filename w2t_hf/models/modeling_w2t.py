@@ -66,7 +66,7 @@ class W2TModel(SlideModel, GenerationMixin):
             self.extractor = TextExtractor(config.extractor_config).requires_grad_(False)
             self.extractor_projection = nn.Linear(config.meaning_size, width)
         self.dropout = nn.Dropout(config.dropout)
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             DecoderLayer(width, config.intermediate_size, config.num_attention_heads, config.dropout, index)
             for index in range(config.num_hidden_layers)
         )

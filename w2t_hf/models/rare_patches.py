@@ -11,6 +11,8 @@ from torch.nn.functional import normalize
 TISSUE_AXES = 12
 PATCHES_PER_AXIS = 100
 SHARPNESS = 1.5
+# As a share of the mean variance.
+SPREAD_FLOOR = 1e-4
 
 
 def mean_and_spread(bag: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,7 +20,7 @@ def mean_and_spread(bag: Tensor) -> tuple[Tensor, Tensor]:
     pieces = bag.split(2048)
     mean = torch.stack([piece.sum(0) for piece in pieces]).sum(0) / len(bag)
     variance = torch.stack([(piece - mean).square().sum(0) for piece in pieces]).sum(0) / len(bag)
-    return mean, (variance + 1e-4 * variance.mean() + 1e-12).sqrt()
+    return mean, (variance + SPREAD_FLOOR * variance.mean() + 1e-12).sqrt()
 
 
 @dataclass

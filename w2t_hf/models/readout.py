@@ -6,13 +6,14 @@ so the weights are buffers.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 
 from .configuration_w2t import W2TConfig
-from .rare_patches import Whitening, mean_and_spread
+from .rare_patches import SPREAD_FLOOR, Whitening, mean_and_spread
 from .terms import BUCKETS_PER_KIND, QUESTION_BUCKETS, TermKind
 
 # A summary is these views, each as wide as a patch, and then the logarithm of the number of patches.
@@ -25,14 +26,36 @@ KNOWN_QUESTIONS = 2048
 NOVELTY_AXES = 64
 
 
+class _Summary(torch.autograd.Function):
+    """The gradient is written out, in pieces: autograd would build a bag-sized tensor several times for each view."""
+
+    @staticmethod
+    def forward(context: Any, bag: Tensor) -> Tensor:
+        mean, spread = mean_and_spread(bag)
+        oddness, peak = Whitening.of(bag, mean, spread).oddness(bag), bag.amax(0)
+        # Ties are all kept, so that the order of the patches cannot matter.
+        is_rare = oddness >= oddness.topk(max(1, round(len(bag) * RARE_SHARE))).values[-1] * (1 - 1e-5)
+        context.save_for_backward(bag, mean, spread, peak, is_rare)
+        return torch.cat([mean, spread, peak, bag[is_rare].mean(0) - mean, mean.new_tensor([len(bag)]).log()])
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        bag, mean, spread, peak, is_rare = context.saved_tensors
+        by_mean, by_spread, by_peak, by_rare = gradients[0][:-1].chunk(len(VIEWS))
+        slope = (by_spread / spread + SPREAD_FLOOR * (by_spread / spread).mean()) / len(bag)
+        offset = (by_mean - by_rare) / len(bag) - slope * mean
+        by_peak = by_peak / sum((piece == peak).sum(0) for piece in bag.split(512))
+        gradient = torch.empty_like(bag)
+        for piece, out in zip(bag.split(512), gradient.split(512), strict=True):
+            torch.addcmul(offset, piece, slope, out=out).addcmul_(piece == peak, by_peak)
+        gradient[is_rare] += by_rare / is_rare.sum()
+        return gradient
+
+
 def summarise(bag: Tensor) -> Tensor:
     """One vector for a bag. The rare view is the mean of its least typical patches."""
-    bag = bag.float()
-    mean, spread = mean_and_spread(bag)
-    oddness = Whitening.of(bag, mean, spread).oddness(bag)
-    # Ties are all kept, so that the order of the patches cannot matter.
-    is_rare = oddness >= oddness.topk(max(1, round(len(bag) * RARE_SHARE))).values[-1] * (1 - 1e-5)
-    return torch.cat([mean, spread, bag.amax(0), bag[is_rare].mean(0) - mean, mean.new_tensor([len(bag)]).log()])
+    with torch.autocast(bag.device.type, enabled=False):
+        return _Summary.apply(bag.float())
 
 
 @dataclass
