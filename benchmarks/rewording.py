@@ -15,35 +15,35 @@ from w2t_hf.models.answering_w2t import UNFAMILIAR_QUESTION, UNFAMILIAR_SLIDE
 # A language model wrote these. None is among the training wordings, and no setting was chosen on them.
 REWORDINGS = {
     "histological_type": """
-        To which histologic category does this tumour belong? | Name the histological variant. |
-        Lobular or ductal? | What histotype is this carcinoma? | I need the tumour's histological subtype. |
-        Subtype this breast cancer for me. | Under the microscope, what type of tumor is it? |
-        Which kind of invasive cancer is on this slide? | State the histopathological type. |
-        How is this carcinoma typed histologically?""",
+        What histological category is this tumour in? | Please name the type of this carcinoma. |
+        Is the carcinoma lobular, or is it ductal? | Which subtype does the tissue suggest? |
+        Can you type this tumor histologically? | I want to know the cancer's histologic subtype. |
+        What form of carcinoma is this, by histology? | Assign a histological subtype. |
+        By its morphology, which tumour type is it? | What would the report give as histologic type?""",
     "progesterone_receptor": """
-        Will the progesterone receptor stain be positive? | Give me the PR result. |
-        Is there PgR expression in the tumour? | What would PR immunostaining reveal? |
-        I need the progesterone status. | Are progesterone receptors present? |
-        Call the PR status of this case. | Is this tumor PR negative? |
-        State whether the progesterone receptor is positive. |
-        How does the cancer stain for progesterone receptor?""",
+        Do the tumour cells carry progesterone receptors? | Please give the PR finding. |
+        Would this stain positive for PgR? | What is expected on progesterone receptor IHC? |
+        I want to know whether PR is expressed. | Is PR lost in this cancer? |
+        Assign a progesterone receptor status. | Judging by morphology, is PR positive? |
+        What would the report give for PR? | Positive or negative for the progesterone receptor?""",
     "her2": """
-        What would the HER2 stain score? | Give me the HER2 result. | Rate HER2 from 0 to 3+. |
-        How much HER2 does the tumour express? | I need the ERBB2 immunoscore. |
-        Call the HER2 status of this case. | Is this tumor HER2 negative? |
-        State the Her2/neu staining intensity. | What level of HER2 is expected? |
-        How does the cancer stain for HER-2?""",
+        Do the tumour cells overexpress HER2? | Please give the HER2 finding. |
+        Would this stain 3+ for HER2? | What is expected on HER2 IHC? | I want to know the ERBB2 score. |
+        Is HER2 low in this cancer? | Assign a Her2/neu score. |
+        Judging by morphology, what is the HER2 result? | What would the report give for HER2? |
+        Which HER-2 category applies?""",
     "vital_status": """
-        Is this patient deceased? | Dead or alive? | Is she still living? | Do you think the patient died? |
-        State whether the patient is living. | I need the vital status of this case. |
-        Was the patient dead at follow-up? | Does the record list this person as alive? |
-        Guess if the patient has died. | Is the patient among the survivors?""",
+        Is the patient now dead? | Please say if the patient is alive. | Living or deceased? |
+        Was a death recorded for this patient? | I want to know whether she has died. |
+        Does the patient remain alive? | Assign a vital status. |
+        Judging by morphology, is the patient alive? | What would the registry give as vital status? |
+        At last contact, was this patient living?""",
     "survival": """
-        How many years might this patient live? | Give me a survival estimate. |
-        What is the predicted time until death? | How long has she got? | Forecast the patient's survival. |
-        I need the prognosis of this case. | State the expected length of survival. |
-        For how many months will the patient survive? | What survival can be expected? |
-        How soon is death likely?""",
+        How long is this patient expected to live? | Please give a survival forecast. |
+        How many days of life remain? | What survival time do you foresee? |
+        I want to know the patient's life expectancy. | Until when will she survive? | Assign a prognosis. |
+        Judging by morphology, how long will they live? | What would the median survival be? |
+        How far off is death likely to be?""",
 }
 OTHER_SUBJECTS = """
         What is the ER status? | Predict the estrogen receptor. | What is the nuclear grade? |

@@ -1,6 +1,7 @@
 """Fits what tells the readout which task a question asks, and when a question or a slide is new to it."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,10 +76,21 @@ def _other_questions(
     if questions and (classes := [name for task in tasks for name in _named_classes(task)]):
         likeness = (read([others[question] for question in questions])[0] @ read(classes)[0].T).amax(1)
         questions = [question for question, like in zip(questions, likeness, strict=True) if like < SAME_ANSWER]
-    subjects = [*Lexicon.load().entities, *(name.replace("_", " ") for name in load_knowledge().tasks)]
+    lexicon = Lexicon.load()
+    subjects = [*lexicon.entities, *(name.replace("_", " ") for name in load_knowledge().tasks)]
     questions += [question for subject in subjects for question in draws.sample(wordings(subject), 2)]
     vocabularies = [ENGLISH_STOP_WORDS | {word for question in group for word in words(question)} for group in groups]
-    return [text for text in questions if not any(known.issuperset(words(text)) for known in vocabularies)]
+    questions = [text for text in questions if not any(known.issuperset(words(text)) for known in vocabularies)]
+
+    def entities(text: str) -> set[str]:
+        return {entity for entity, _ in lexicon.findings(text)}
+
+    # An entity that most of a task's wordings name, such as a marker, is what the task is about.
+    owned = set()
+    for group in groups:
+        counts = Counter(entity for question in group for entity in entities(question))
+        owned |= {entity for entity, count in counts.items() if count > len(group) / 2}
+    return [text for text in questions if owned.isdisjoint(entities(text))]
 
 
 def fit_familiarity(readout: Any, meanings: Tensor) -> None:
