@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import pytest
@@ -37,6 +38,7 @@ def test_presets_and_seeds_share_folds_and_no_model_meets_its_patients(crossval,
     assert metrics["compared"]["labels"]["marker_f1"]["value"] == 1
     assert "answers none" in metrics["compared"]["labels"]["choice_accuracy"]["absent"]
     assert metrics["seeds"]["2"]["choice_accuracy"] == 1
+    assert re.search(r"^\| Answer text: ROUGE-L .*\| +- \|$", run.out, re.MULTILINE)
     assert "| Marker: F1" in run.out and 'id="presets"' in found.page
 
 

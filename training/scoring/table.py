@@ -1,10 +1,10 @@
 """Lays metrics.json out as rows and columns, for the terminal and the report alike."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from training.scoring.bootstrap import Figure
+from training.scoring.bootstrap import Figure, absent
 from training.scoring.controls import DESCRIPTIONS
 
 HEADLINE = {"Accuracy", "AUROC", "C-index", "BLEU-4", "METEOR", "ROUGE-L", "Fact_ent"}
@@ -57,7 +57,15 @@ def preset_lines(metrics: dict[str, Any]) -> list[Line]:
     """The figures by which presets are compared, where any of them has one."""
     every = lines(metrics["about"]["sections"], metrics, metrics["compared"], metrics["gains"])
     wanted = [line for line in every if line.is_headline or line.label in {"Precision", "Recall", "F1"}]
-    return [line for line in wanted if any("absent" not in cell.figure for cell in line.cells)]
+    comparable = [replace(line, cells=[_if_same_rows(cell, line.cells[0]) for cell in line.cells]) for line in wanted]
+    return [line for line in comparable if any("absent" not in cell.figure for cell in line.cells)]
+
+
+def _if_same_rows(cell: Cell, model: Cell) -> Cell:
+    """A baseline's text figures cover the label questions alone, and would look better than the model's."""
+    if "absent" in cell.figure or cell.figure["n"] >= model.figure["n"]:
+        return cell
+    return Cell(absent("It answers only some of these questions."))
 
 
 def _cell(figure: Figure, gain: Figure | None, label: str) -> Cell:
