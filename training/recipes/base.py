@@ -15,6 +15,7 @@ from dataset_builder.folder import SlideDataset, group_by_patient
 from training.arguments import W2TArguments
 from training.scoring import processes
 from training.trainer import Collate, Patient, Patients, Row, SlideTrainer, last_whole_checkpoint
+from w2t_hf.models.configuration_slide import BagEncoderConfig
 
 STEPS_FOLDER = "steps"
 
@@ -55,6 +56,20 @@ class Recipe(ABC):
         """The fields of `SlideModelConfig`."""
         tasks = [asdict(task) for task in self.tasks.values()]
         return {"preset": self.args.preset, "tasks": tasks, "without_slides": self.args.without_slides}
+
+    def transformer_fields(self) -> dict[str, Any]:
+        """The configuration of a bag encoder and a decoder of one width, from the preset's settings."""
+        settings = self.settings
+        sizes = {name: settings[name] for name in ("hidden_size", "intermediate_size", "dropout")}
+        sizes["num_attention_heads"] = settings["heads"]
+        encoder = BagEncoderConfig(
+            feature_dim=self.dataset.feature_dim,
+            num_hidden_layers=settings["encoder_layers"],
+            input_dropout=settings["input_dropout"],
+            standardise=settings.get("standardise", True),
+            **sizes,
+        )
+        return {"encoder_config": encoder, "num_hidden_layers": settings["decoder_layers"], **sizes}
 
     def processor_fields(self) -> dict[str, Any]:
         """The fields of `SlideProcessor`."""

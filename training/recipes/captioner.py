@@ -21,7 +21,6 @@ from training.recipes.captioner_matching import fit_embedder
 from training.tokenization import train_tokenizer
 from training.trainer import Patient
 from w2t_hf.models.configuration_captioner import CaptionerConfig
-from w2t_hf.models.configuration_slide import BagEncoderConfig
 from w2t_hf.models.decoding_captioner import CaptionDecoder
 from w2t_hf.models.modeling_captioner import CaptionerModel
 from w2t_hf.models.modeling_slide import IGNORED
@@ -61,25 +60,14 @@ class CaptionerRecipe(Recipe):
         self.spell_captions(limit=getattr(language and language.config, "max_position_embeddings", math.inf))
         counts, lengths = self.count_written_tokens(), [len(self.spelled[row["answer"]]) for row in self.train_rows]
 
-        sizes = {name: settings[name] for name in ("hidden_size", "intermediate_size", "dropout")}
-        sizes["num_attention_heads"] = settings["heads"]
-        encoder = BagEncoderConfig(
-            feature_dim=self.dataset.feature_dim,
-            num_hidden_layers=settings["encoder_layers"],
-            input_dropout=settings["input_dropout"],
-            standardise=True,
-            **sizes,
-        )
         config = CaptionerConfig(
-            encoder_config=encoder,
             extractor_config=extractor and extractor.config,
             language_config=language and language.config,
             vocab_size=len(tokenizer),
             written_tokens=len(counts),
-            num_hidden_layers=settings["decoder_layers"],
             **{name: settings[name] for name in ("embedding_size", "opening_tokens", *STYLE)},
             typical_tokens=int(median(lengths)),
-            **sizes,
+            **self.transformer_fields(),
             **self.config_fields(),
         )
         self.model = CaptionerModel(config)

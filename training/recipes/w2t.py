@@ -15,7 +15,6 @@ from training.recipes.base import Recipe
 from training.recipes.spotter import train_spotter
 from training.tokenization import train_tokenizer
 from training.trainer import Patient, Row
-from w2t_hf.models.configuration_slide import BagEncoderConfig
 from w2t_hf.models.configuration_w2t import W2TConfig
 from w2t_hf.models.modeling_w2t import W2TModel
 from w2t_hf.models.processing_w2t import W2TProcessor, plain_question
@@ -76,25 +75,14 @@ class W2TRecipe(Recipe):
         every_answer = [answer for answers in whole_answers.values() for answer in answers]
         tokenizer, tokens = train_tokenizer(texts, whole_answers=every_answer, vocab_size=VOCAB_SIZE)
 
-        sizes = {name: settings[name] for name in ("hidden_size", "intermediate_size", "dropout")}
-        sizes["num_attention_heads"] = settings["heads"]
-        encoder = BagEncoderConfig(
-            feature_dim=self.dataset.feature_dim,
-            num_hidden_layers=settings["encoder_layers"],
-            input_dropout=settings["input_dropout"],
-            standardise=settings["standardise"],
-            **sizes,
-        )
         config = W2TConfig(
-            encoder_config=encoder,
             extractor_config=extractor and extractor.config,
             vocab_size=len(tokenizer),
-            num_hidden_layers=settings["decoder_layers"],
             num_spots=settings["spots"] if self.has_large_bags() else 0,
             use_readout=settings["readout"],
             answer_tokens={task: [tokens[answer] for answer in answers] for task, answers in whole_answers.items()},
             survival_days=days,
-            **sizes,
+            **self.transformer_fields(),
             **self.config_fields(),
         )
         model = W2TModel(config)
