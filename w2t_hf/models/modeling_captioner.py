@@ -1,5 +1,5 @@
 """The captioner of "Caption generation from histopathology whole-slide images using pre-trained transformers"
-(Cardenas Guevara et al., 2023): a slide becomes one vector, and decoder layers on a frozen language model write from it.
+(Cardenas Guevara et al., 2023): decoder layers on a frozen language model write from one vector of the slide.
 """
 
 from dataclasses import dataclass, field
