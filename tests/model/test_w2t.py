@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import BertConfig
 
 from training.tokenization import train_tokenizer
 from w2t_hf.bags import Bag, Provenance, save_bag
@@ -10,6 +11,7 @@ from w2t_hf.checkpoint import Checkpoint
 from w2t_hf.models import W2TModel, W2TProcessor
 from w2t_hf.models.configuration_w2t import W2TConfig
 from w2t_hf.models.readout import summarise
+from w2t_hf.models.text_extractor import TextExtractor
 
 QUESTIONS = ["What is the grade?", "Is there necrosis at the deep margin of this specimen?", "her2"]
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -139,6 +141,13 @@ def test_the_summarys_gradient_is_that_of_its_formula():
     expected, summary = torch.cat([*views, torch.tensor([700.0]).log()]), summarise(leaf)
     torch.testing.assert_close(summary, expected)
     torch.testing.assert_close(*(torch.autograd.grad(value @ weights, leaf) for value in (summary, expected)))
+
+
+def test_a_new_text_extractor_has_no_dropout():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    extractor, ids = TextExtractor(BertConfig(vocab_size=9, **sizes)), torch.tensor([[1, 2, 3]])
+    (states,) = extractor(ids, ids > 0)
+    torch.testing.assert_close(states, extractor.model.eval()(ids).last_hidden_state[0])
 
 
 def test_special_tokens_in_users_text_stay_text(processor):

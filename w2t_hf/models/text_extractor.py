@@ -37,6 +37,8 @@ class TextExtractor(nn.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.model = AutoModel.from_config(config)
+        # Frozen means no dropout either, from the first call: what it reads is remembered.
+        self.eval()
 
     def train(self, mode: bool = True) -> "TextExtractor":
         return super().train(False)
