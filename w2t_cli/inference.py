@@ -84,5 +84,7 @@ def describe(reply: dict[str, Any]) -> str:
     if curve := list(reply.get("survival", {}).items()):
         lines.append(f"    risk {reply['risk']:+.2f} (log hazard ratio to the average training patient)")
         lines += [f"    {alive:4.0%}  survive {day:,} days" for day, alive in curve[:: max(1, len(curve) // 4)]]
+    if "task" in reply:
+        lines.append(f"  Read as the task: {reply['task']}")
     lines += [f"  Out of scope: {reason}" for reason in reply.get("out_of_scope", [])]
     return "\n".join(lines + (describe_map(reply["heatmap"]) if "heatmap" in reply else []))
