@@ -65,12 +65,12 @@ def time_reading(path: Path) -> None:
     print(f"Reading, one core: {ours:.0f} patches/s; OpenSlide and Pillow: {theirs:.0f}; {ours / theirs:.1f}x")
 
 
-def time_embedding(path: Path, encoder: str) -> None:
+def time_embedding(path: Path, encoder: str, *, float32: bool) -> None:
     """From the slide's file to the bag's: tissue, picture, reading, encoding and writing. The weights load first."""
     load_encoder(encoder)
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
-        patches = embed_slides([path], out, encoder=encoder, progress=False).embedded[path.stem]
+        patches = embed_slides([path], out, encoder=encoder, float32=float32, progress=False).embedded[path.stem]
         seconds = time.perf_counter() - start
     print(f"{encoder}, {torch.get_num_threads()} cores: {patches} patches, {patches / seconds:.1f} patches/s")
 
@@ -80,13 +80,14 @@ if __name__ == "__main__":
     parser.add_argument("tissue", type=Path, help="a real slide, such as OpenSlide's CMU-1-Small-Region.svs")
     parser.add_argument("--out", type=Path, required=True, help="the folder that keeps the built slide")
     parser.add_argument("--tile", type=int, default=256)
-    parser.add_argument("--side", type=int, default=18, choices=range(1, 29), help="patches along the tissue's side")
+    parser.add_argument("--side", type=int, default=28, choices=range(1, 29), help="patches along the tissue's side")
     parser.add_argument("--encoder", action="append", default=[], help="time this encoder, and not the reading")
+    parser.add_argument("--float32", action="store_true", help="forgo reduced precision")
     args = parser.parse_args()
     built = args.out / f"mosaic-{args.tile}-{args.side}.svs"
     if not built.exists():
         build_slide(args.tissue, built, tile=args.tile, side=args.side)
     for name in args.encoder:
-        time_embedding(built, name)
+        time_embedding(built, name, float32=args.float32)
     if not args.encoder:
         time_reading(built)

@@ -12,6 +12,7 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments
 
 from training.presets import PRESETS, find_preset
+from w2t_hf.processes import my_cores
 
 # They change where results go or how fast they come, not what they are, so a run may resume with other values.
 _INCIDENTAL = (
@@ -72,8 +73,7 @@ class W2TArguments(TrainingArguments):
         # `accelerate launch` asks for one thread unless it was told otherwise.
         is_limited = "ACCELERATE_MIXED_PRECISION" in _LAUNCH_ENVIRONMENT and os.environ.get("OMP_NUM_THREADS") == "1"
         if self.threads or is_limited:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            torch.set_num_threads(self.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+            torch.set_num_threads(self.threads or my_cores())
 
 
 _LAUNCH_ENVIRONMENT = set(os.environ)

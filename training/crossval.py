@@ -11,13 +11,13 @@ from typing import Any
 from dataset_builder.folder import SlideDataset, open_dataset
 from dataset_builder.lexicon import Lexicon
 from training.presets import find_preset
-from training.scoring import processes
 from training.scoring.answering import OWN_SLIDES, answer_rows, swap_controls
 from training.scoring.captions import add_caption_systems, diagnosis_reader
 from training.scoring.controls import fitted_controls
 from training.scoring.folds import assign_folds
 from training.scoring.results import write_predictions, write_results
 from training.scoring.study import Row, Study, System
+from w2t_hf import processes
 from w2t_hf.files import check_folder, claim_folder, write_json
 from w2t_hf.tables import column_key
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from dataset_builder.folder import SlideDataset, open_dataset
 from dataset_builder.lexicon import Lexicon
-from training.scoring import processes
 from training.scoring.answering import OWN_SLIDES, answer_rows, swap_controls
 from training.scoring.captions import add_caption_systems, diagnosis_reader
 from training.scoring.controls import fitted_controls, training_rows
 from training.scoring.results import write_predictions, write_results
 from training.scoring.study import Study, column
+from w2t_hf import processes
 from w2t_hf.files import check_folder, claim_folder, write_text
 from w2t_hf.patients import split_name
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from training.scoring import processes
+from w2t_hf import processes
 from w2t_hf.files import atomic_file
 
 FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from training.scoring import processes
 from training.scoring.questions import own_questions, read_questions
+from w2t_hf import processes
 from w2t_hf.bags import slide_id
 from w2t_hf.files import check_folder, claim_folder, write_json
 from w2t_hf.patients import Manifest, identify, read_manifest

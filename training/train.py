@@ -16,8 +16,8 @@ from training.hub import check_push, push_trained
 from training.model_card import write_model_card
 from training.presets import find_preset
 from training.recipes.base import STEPS_FOLDER, Recipe
-from training.scoring import processes
 from training.trainer import Row
+from w2t_hf import processes
 from w2t_hf.checkpoint import KEYSTONES, TRAINING_RECORD, is_finished
 from w2t_hf.files import atomic_folder, check_folder, claim_folder, move_files, remove_folder, write_json
 

@@ -130,7 +130,7 @@ def predict(
 ) -> None:
     """Answer for every patient of a cohort, in one table. A rerun resumes."""
     from training import predict
-    from training.scoring.processes import is_main
+    from w2t_hf.processes import is_main
 
     summary = predict.predict(
         model, inputs, out=out, questions=questions, manifest=manifest, bag_encoder=bag_encoder, slide_mpp=slide_mpp

@@ -30,14 +30,23 @@ def embed(
     weights: Annotated[
         Path | None, Option(envvar="W2T_WEIGHTS", help="A folder with HIPT's checkpoints or copies of Hub models.")
     ] = None,
+    float32: Annotated[bool, Option("--float32", help="Never use reduced precision, which is faster.")] = False,
 ) -> None:
     """Turn slides into bags of patch features."""
+    from w2t_hf.processes import is_main
     from w2t_hf.slides import embed_slides
 
     summary = embed_slides(
-        slides, out, encoder=encoder, mpp=mpp, patch_size=patch_size, slide_mpp=slide_mpp, weights=weights
+        slides,
+        out,
+        encoder=encoder,
+        mpp=mpp,
+        patch_size=patch_size,
+        slide_mpp=slide_mpp,
+        weights=weights,
+        float32=float32,
     )
-    if os.environ.get("RANK", "0") == "0":
+    if is_main():
         print(f"{summary}\nBags are in {out}, and pictures of their patches in {out / 'masks'}.")
         raise typer.Exit(1 if summary.failed else 0)
 

@@ -13,13 +13,15 @@ from PIL import Image
 from timm.models.vision_transformer import VisionTransformer
 from torchvision import transforms
 
-from w2t_hf.bags import canonical_encoder
+from w2t_hf.bags import canonical_encoder, load_bag
 from w2t_hf.bags.encoder_table import ENCODERS, IMAGENET_MEAN, IMAGENET_STD
+from w2t_hf.bags.formats import read_header
 from w2t_hf.slides import Slide, hipt, networks, open_bag
-from w2t_hf.slides.embedding import embed_tiling
+from w2t_hf.slides.embedding import fastest_precision
 from w2t_hf.slides.encoder import load_encoder
+from w2t_hf.slides.int8 import Int8Conv
 from w2t_hf.slides.networks import Pooled, load_network
-from w2t_hf.slides.speedups import speed_up
+from w2t_hf.slides.speedups import HAS_ONEDNN, int8_copy, speed_up
 from w2t_hf.slides.tiling import tile_slide
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -80,18 +82,43 @@ def test_speedups_change_no_feature(architecture, arguments, pooling, float32_cp
         assert (fast(pixels) - plain(pixels)).norm() < 1e-4 * plain(pixels).norm()
 
 
-@pytest.mark.parametrize("error", [0.0, 1.0])
-def test_half_precision_is_used_only_where_the_features_hold(drawn, tiny_encoder, error):
-    encoder, halves = copy.copy(load_encoder(tiny_encoder)), []
+@pytest.mark.parametrize(("error", "precision"), [(0.0, "bfloat16"), (1.0, "float32")])
+def test_reduced_precision_is_used_only_where_the_features_hold(drawn, tiny_encoder, error, precision):
+    encoder = copy.copy(load_encoder(tiny_encoder))
 
     def network(pixels):
-        halves.append(torch.is_autocast_enabled("cpu"))
-        return pixels.mean((2, 3)) + halves[-1] * error * torch.tensor([9.0, -9.0, 0])
+        return pixels.mean((2, 3)) + torch.is_autocast_enabled("cpu") * error * torch.tensor([9.0, -9.0, 0])
 
-    encoder.network, encoder.half, encoder.device = network, torch.bfloat16, torch.device("cpu")
-    tiling = tile_slide(Slide(drawn / "s0.tif"), mpp=0.5, patch_size=64)
-    embed_tiling(tiling, encoder, encoder.provenance(mpp=0.5, patch_size=64))
-    assert set(halves[2:]) == {not error}
+    encoder.network, encoder.reduced, encoder.device = network, "bfloat16", torch.device("cpu")
+    assert fastest_precision(tile_slide(Slide(drawn / "s0.tif"), mpp=0.5, patch_size=64), encoder) == precision
+
+
+def test_reduced_precision_holds_on_every_patch_and_float32_replaces_it(real_data, tmp_path, w2t):
+    slide, path = real_data / "slides/CMU-1-Small-Region.svs", tmp_path / "CMU-1-Small-Region.safetensors"
+    w2t("embed", slide, "--out", tmp_path)
+    assert read_header(path)["precision"] == (load_encoder("clam-resnet50").reduced or "float32")
+    reduced = load_bag(path).features.clone()
+    w2t("embed", slide, "--out", tmp_path, "--float32")
+    assert read_header(path)["precision"] == "float32"
+    assert torch.cosine_similarity(reduced, load_bag(path).features).min() > 0.999
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="torch has no oneDNN here")
+@pytest.mark.parametrize("architecture", ["resnet10t", "resnet14t", "resnext26ts", "test_resnet"])
+def test_int8_resnets_stay_close(architecture):
+    torch.manual_seed(0)
+    plain = Pooled(timm.create_model(architecture, num_classes=0, zero_init_last=False), "own")
+    fast, pixels = int8_copy(plain.eval().requires_grad_(False)), torch.randn(1, 3, 80, 80)
+    assert (fast is None) == (architecture == "resnext26ts")
+    assert fast is None or 0 < (fast(pixels) - plain(pixels)).norm() < 0.03 * plain(pixels).norm()
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="torch has no oneDNN here")
+@pytest.mark.parametrize("value", [0.0, 7.0])
+def test_int8_does_not_overflow_on_the_largest_weights_and_inputs(value):
+    conv, image = torch.nn.Conv2d(64, 16, 3).requires_grad_(False), torch.full((1, 64, 5, 6), value)
+    conv.weight.fill_(1)
+    assert torch.allclose(Int8Conv(conv, relu=False)(image), conv(image), rtol=0.01)
 
 
 @pytest.mark.parametrize(

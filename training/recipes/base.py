@@ -13,8 +13,8 @@ from transformers import EarlyStoppingCallback, PrinterCallback, ProgressCallbac
 
 from dataset_builder.folder import SlideDataset, group_by_patient
 from training.arguments import W2TArguments
-from training.scoring import processes
 from training.trainer import Collate, Patient, Patients, Row, SlideTrainer, last_whole_checkpoint
+from w2t_hf import processes
 from w2t_hf.models.configuration_slide import BagEncoderConfig
 
 STEPS_FOLDER = "steps"

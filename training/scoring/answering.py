@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from dataset_builder.folder import SlideDataset
-from training.scoring import processes
 from training.scoring.captions import rank_captions
 from training.scoring.controls import NO_HOSPITALS, knows_hospitals
 from training.scoring.study import Answer, Row, Run, System
+from w2t_hf import processes
 from w2t_hf.bags import Bag
 from w2t_hf.captioning import BATCH_SLIDES
 

@@ -3,13 +3,10 @@
 import glob
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
 from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
@@ -17,8 +14,9 @@ from w2t_hf.bags import Provenance, save_bag, slide_id
 from w2t_hf.bags.encoder_table import DEFAULT_ENCODER
 from w2t_hf.bags.formats import read_header
 from w2t_hf.files import check_folder, claim_folder, write_json
-from w2t_hf.slides.embedding import embed_tiling
-from w2t_hf.slides.encoder import Encoder, load_encoder
+from w2t_hf.processes import gather, is_main, my_share, rank, wait_for_everyone
+from w2t_hf.slides.embedding import embed_tiling, fastest_precision
+from w2t_hf.slides.encoder import FLOAT32, Encoder, load_encoder
 from w2t_hf.slides.inputs import MASKS, Paths, find_slides, fingerprint
 from w2t_hf.slides.reader import Slide
 from w2t_hf.slides.scale import given_scales
@@ -57,11 +55,13 @@ def embed_slides(
     patch_size: int | None = None,
     slide_mpp: float | str | Path | None = None,
     weights: str | Path | None = None,
+    float32: bool = False,
     progress: bool = True,
 ) -> EmbedSummary:
     """Write `out/<slide id>.safetensors` and a picture in `out/masks/` for each slide among files and folders.
 
     `patch_size` defaults to the encoder's own. `slide_mpp` overrules the slides' scale: a number, or a table's path.
+    `float32` forgoes reduced precision.
     """
     slides = find_slides(paths)
     if not slides:
@@ -69,34 +69,37 @@ def embed_slides(
     scales = given_scales(slide_mpp, slides)
     if slide_mpp is not None and not scales:
         raise ValueError(f"{slide_mpp} gives a scale for none of the slides, such as {next(iter(slides))}.")
-    with _processes() as (rank, processes):
-        out = check_folder(out, KIND) if rank == 0 else Path(out)
-        model = load_encoder(encoder, weights=weights)
-        provenance = model.provenance(mpp=mpp, patch_size=patch_size)
-        summary = _from_all(_plan(slides, scales, out, provenance) if rank == 0 else EmbedSummary())[0]
-        sizes = {name: slides[name].stat().st_size for name in slides.keys() - {*summary.skipped, *summary.failed}}
-        share = sorted(sizes, key=lambda name: (-sizes[name], name))[rank::processes]
-        mine = EmbedSummary()
-        # Time left is judged by bytes, since tissue takes both the space in a file and the time.
-        with tqdm(total=sum(map(sizes.__getitem__, share)), bar_format=_BAR, disable=not (progress and share),
-                  position=rank, smoothing=0.02, mininterval=0.5 if os.isatty(2) else 30) as bar:  # fmt: skip
-            for number, name in enumerate(sorted(share), 1):
-                bar.set_description_str(f"Slide {number} of {len(share)}", refresh=False)
-                end = bar.n + sizes[name]
-                try:
-                    mine.embedded[name] = _embed(name, slides[name], scales.get(name), model, provenance, out, bar)
-                except Exception as error:
-                    mine.failed[name] = str(error) if isinstance(error, ValueError | OSError) else repr(error)
-                bar.update(end - bar.n)
-        for part in _from_all(mine):
-            summary.embedded |= part.embedded
-            summary.failed |= part.failed
-        if rank == 0:
-            write_json(out / "summary.json", {"provenance": asdict(provenance), **asdict(summary)})
+    out = check_folder(out, KIND) if is_main() else Path(out)
+    model = load_encoder(encoder, weights=weights)
+    provenance = model.provenance(mpp=mpp, patch_size=patch_size)
+    (summary,) = gather([_plan(slides, scales, out, provenance, float32=float32)] if is_main() else [])
+    sizes = {name: slides[name].stat().st_size for name in slides.keys() - {*summary.skipped, *summary.failed}}
+    share = my_share(sorted(sizes, key=lambda name: (-sizes[name], name)))
+    mine = EmbedSummary()
+    # Time left is judged by bytes, since tissue takes both the space in a file and the time.
+    with tqdm(total=sum(map(sizes.__getitem__, share)), bar_format=_BAR, disable=not (progress and share),
+              position=rank(), smoothing=0.02, mininterval=0.5 if os.isatty(2) else 30) as bar:  # fmt: skip
+        for number, name in enumerate(sorted(share), 1):
+            bar.set_description_str(f"Slide {number} of {len(share)}", refresh=False)
+            end = bar.n + sizes[name]
+            try:
+                with Slide(slides[name], mpp=scales.get(name)) as slide:
+                    mine.embedded[name] = _embed(name, slide, model, provenance, out, bar, float32=float32)
+            except Exception as error:
+                mine.failed[name] = str(error) if isinstance(error, ValueError | OSError) else repr(error)
+            bar.update(end - bar.n)
+    for part in gather([mine]):
+        summary.embedded |= part.embedded
+        summary.failed |= part.failed
+    if is_main():
+        write_json(out / "summary.json", {"provenance": asdict(provenance), **asdict(summary)})
+    wait_for_everyone()  # The launcher kills all once one exits with a failure.
     return summary
 
 
-def _plan(slides: Mapping[str, Path], scales: Mapping[str, float], out: Path, provenance: Provenance) -> EmbedSummary:
+def _plan(
+    slides: Mapping[str, Path], scales: Mapping[str, float], out: Path, provenance: Provenance, *, float32: bool
+) -> EmbedSummary:
     """What is done already, and what must not be done."""
     headers = {}
     for path in out.glob("*.safetensors"):
@@ -121,46 +124,25 @@ def _plan(slides: Mapping[str, Path], scales: Mapping[str, float], out: Path, pr
             summary.failed[name] = (
                 f"{out / name}.safetensors came from another slide than {path}. Rename the slide, or delete the bag."
             )
+        elif float32 and header and header.get("precision") != FLOAT32:
+            continue
         elif header and (name not in scales or float(header["slide_mpp"]) == scales[name]):
             summary.skipped.append(name)
     return summary
 
 
 def _embed(
-    name: str, path: Path, scale: float | None, encoder: Encoder, provenance: Provenance, out: Path, bar: tqdm
+    name: str, slide: Slide, encoder: Encoder, provenance: Provenance, out: Path, bar: tqdm, *, float32: bool
 ) -> int:
     assert provenance.mpp and provenance.patch_size
     for folder, suffix in ((out, "safetensors"), (out / MASKS, "jpg")):
         for partial in folder.glob(f".{glob.escape(name)}.{suffix}.*.partial"):  # Left by a run that was killed.
             partial.unlink()
-    with Slide(path, mpp=scale) as slide:
-        tiling = tile_slide(slide, mpp=provenance.mpp, patch_size=provenance.patch_size)
-        tiling.save_picture(out / MASKS / f"{name}.jpg")
-        step = path.stat().st_size // max(1, len(tiling.coords))
-        bag = embed_tiling(tiling, encoder, provenance, advance=lambda patches: bar.update(patches * step))
-        notes = {"slide_fingerprint": fingerprint(path), "slide_mpp": repr(slide.mpp)}
+    tiling = tile_slide(slide, mpp=provenance.mpp, patch_size=provenance.patch_size)
+    tiling.save_picture(out / MASKS / f"{name}.jpg")
+    step = slide.path.stat().st_size // max(1, len(tiling.coords))
+    precision = FLOAT32 if float32 else fastest_precision(tiling, encoder)
+    bag = embed_tiling(tiling, encoder, provenance, precision, advance=lambda patches: bar.update(patches * step))
+    notes = {"slide_fingerprint": fingerprint(slide.path), "slide_mpp": repr(slide.mpp), "precision": precision}
     save_bag(replace(bag, slide_id=name), out / f"{name}.safetensors", notes=notes)
     return len(bag.features)
-
-
-@contextmanager
-def _processes() -> Iterator[tuple[int, int]]:
-    """This process's rank, and how many `accelerate launch` started. They meet only at the start and the end."""
-    is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    if is_ours:
-        dist.init_process_group("gloo", timeout=timedelta(days=14))
-    try:
-        yield (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if is_ours:
-            dist.barrier()  # The launcher kills all once one exits with a failure.
-    finally:
-        if is_ours:
-            dist.destroy_process_group()
-
-
-def _from_all(summary: EmbedSummary) -> list[EmbedSummary]:
-    if not dist.is_initialized():
-        return [summary]
-    gathered = [summary] * dist.get_world_size()
-    dist.all_gather_object(gathered, summary)
-    return gathered

@@ -12,13 +12,16 @@ from tqdm.auto import tqdm
 
 from w2t_hf.bags import Bag, Provenance, canonical_encoder, is_bag, load_bag, slide_id
 from w2t_hf.bags.encoder_table import LOCAL
-from w2t_hf.slides.encoder import Encoder, load_encoder
+from w2t_hf.processes import my_cores
+from w2t_hf.slides.encoder import FLOAT32, Encoder, load_encoder
 from w2t_hf.slides.reader import Slide
 from w2t_hf.slides.scale import given_scales
 from w2t_hf.slides.tiling import Tiling, tile_slide
 
-# Half precision is tried on this many patches of each slide, if the slide has enough more to repay the trial.
+# Reduced precision is tried on this many patches of each slide, if the slide has enough more to repay the trial.
 TRIAL_PATCHES = 8
+# Half of the 0.001 by which any patch may drift, since the trial sees few of them.
+MIN_COSINE = 0.9995
 MAX_READERS = 16
 
 
@@ -57,17 +60,27 @@ def open_bag(
                 "Give a bag made by the tool that made those."
             )
         with tqdm(total=len(tiling.coords), desc=path.name, unit="patch", disable=None if progress else True) as bar:
-            return embed_tiling(tiling, encoder, provenance, advance=bar.update)
+            return embed_tiling(tiling, encoder, provenance, fastest_precision(tiling, encoder), advance=bar.update)
+
+
+def fastest_precision(tiling: Tiling, encoder: Encoder) -> str:
+    """The encoder's reduced precision, if that leaves the features of this slide as they are."""
+    count, trial = len(tiling.coords), min(TRIAL_PATCHES, 2 * encoder.batch_size)
+    if not encoder.reduced or count < 4 * trial:
+        return FLOAT32
+    pixels = encoder.prepare(tiling.read(slice(0, trial * (count // trial), count // trial)))
+    holds = torch.cosine_similarity(encoder(pixels), encoder(pixels, encoder.reduced)).min() >= MIN_COSINE
+    return encoder.reduced if holds else FLOAT32
 
 
 def embed_tiling(
-    tiling: Tiling, encoder: Encoder, provenance: Provenance, *, advance: Callable[[int], object] = lambda _: None
+    tiling: Tiling, encoder: Encoder, provenance: Provenance, precision: str, *, advance: Callable[[int], object]
 ) -> Bag:
     count, slide = len(tiling.coords), tiling.slide
     if not count:
         raise ValueError(f"{slide.path.name} shows no tissue: only glass, pen or black. Check the scan and its scale.")
     features, done = torch.empty(0), 0
-    with closing(_encode(tiling, encoder)) as batches:
+    with closing(_encode(tiling, encoder, precision)) as batches:
         for batch in batches:
             features = features if done else torch.empty(count, batch.shape[1])
             features[done : done + len(batch)] = batch
@@ -76,26 +89,17 @@ def embed_tiling(
     return Bag(features, torch.from_numpy(tiling.coords), slide_id(slide.path), slide.size, tiling.extent, provenance)
 
 
-def _encode(tiling: Tiling, encoder: Encoder) -> Generator[torch.Tensor, None, None]:
+def _encode(tiling: Tiling, encoder: Encoder, precision: str) -> Generator[torch.Tensor, None, None]:
     def read(indices: slice) -> torch.Tensor:
         return encoder.prepare(tiling.read(indices))
 
-    count, trial = len(tiling.coords), min(TRIAL_PATCHES, 2 * encoder.batch_size)
-    half = bool(encoder.half) and count >= 4 * trial and encoder.half_holds(read(slice(None, None, count // trial)))
-    batches = (slice(start, start + encoder.batch_size) for start in range(0, count, encoder.batch_size))
+    batches = (slice(start, start + encoder.batch_size) for start in range(0, len(tiling.coords), encoder.batch_size))
+    cores = my_cores() if "LOCAL_WORLD_SIZE" in os.environ else torch.get_num_threads()
     if encoder.device.type == "cpu":
         # Each core reads and encodes batches of its own, so none waits for another at the end of each layer.
-        yield from _in_threads(lambda batch: encoder(read(batch), half=half), batches, _cores())
+        yield from _in_threads(lambda batch: encoder(read(batch), precision), batches, cores)
     else:
-        yield from (encoder(pixels, half=half) for pixels in _in_threads(read, batches, min(_cores(), MAX_READERS)))
-
-
-def _cores() -> int:
-    if "LOCAL_WORLD_SIZE" not in os.environ:
-        return torch.get_num_threads()
-    # A launcher sets each process to one thread, whatever the machine has.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"]))
+        yield from (encoder(pixels, precision) for pixels in _in_threads(read, batches, min(cores, MAX_READERS)))
 
 
 def _in_threads(work: Callable[[slice], torch.Tensor], items: Iterable[slice], threads: int) -> Iterator[torch.Tensor]:

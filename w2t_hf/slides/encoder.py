@@ -10,16 +10,19 @@ import torch
 from w2t_hf.bags import Provenance, canonical_encoder
 from w2t_hf.bags.encoder_table import EncoderSpec
 
-MIN_COSINE = 0.999
+FLOAT32 = "float32"
 
 
 class Encoder:
     def __init__(self, network: torch.nn.Module, spec: EncoderSpec, device: torch.device) -> None:
-        from w2t_hf.slides.speedups import speed_up
+        from w2t_hf.slides.speedups import int8_copy, speed_up
 
-        self.spec, self.device, self.half = spec, device, _half_precision(device)
-        cls_only, float32_cpu = spec.pooling == "cls", self.half is None
-        self.network = speed_up(network.requires_grad_(False), cls_only=cls_only, float32_cpu=float32_cpu).to(device)
+        self.spec, self.device, half = spec, device, _half_precision(device)
+        network.requires_grad_(False)
+        self._int8 = None if half else int8_copy(network)
+        # The faster precision that this network has on this hardware, if any.
+        self.reduced = "int8" if self._int8 else half
+        self.network = speed_up(network, cls_only=spec.pooling == "cls", float32_cpu=not half).to(device)
         steps = spec.preprocessing
         self._mean, self._std = (255 * torch.tensor(v, device=device).view(3, 1, 1) for v in (steps.mean, steps.std))
         # On a CPU, small batches keep each layer's output in the cache.
@@ -40,15 +43,15 @@ class Encoder:
         return pixels.pin_memory() if self.device.type == "cuda" else pixels
 
     @torch.no_grad()
-    def __call__(self, pixels: torch.Tensor, *, half: bool = False) -> torch.Tensor:
+    def __call__(self, pixels: torch.Tensor, precision: str = FLOAT32) -> torch.Tensor:
         inputs = pixels.to(self.device, non_blocking=True).float().sub_(self._mean).div_(self._std)
-        with torch.autocast(self.device.type, self.half, enabled=half):
+        if self._int8 and precision == "int8":
+            return self._int8(inputs)
+        if precision == FLOAT32:
+            return self.network(inputs).cpu()
+        with torch.autocast(self.device.type, getattr(torch, precision)):
             features = self.network(inputs).float().cpu()
-        return self(pixels) if half and not features.isfinite().all() else features
-
-    def half_holds(self, pixels: torch.Tensor) -> bool:
-        """Whether the hardware has half precision, and it leaves the features of these patches as they are."""
-        return bool(self.half and torch.cosine_similarity(self(pixels), self(pixels, half=True)).min() >= MIN_COSINE)
+        return features if features.isfinite().all() else self(pixels)
 
 
 def load_encoder(name: str | Path, *, weights: str | Path | None = None) -> Encoder:
@@ -68,7 +71,7 @@ def _load(name: str, encoder_id: str, weights: Path | None) -> Encoder:
     return Encoder(*load_network(name, weights), device)
 
 
-def _half_precision(device: torch.device) -> torch.dtype | None:
+def _half_precision(device: torch.device) -> str | None:
     if device.type != "cpu":
-        return torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+        return "float16"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else None

@@ -1,5 +1,6 @@
 """Rewrites of timm's ResNets and ViTs that give the same features for less work. Other networks pass unchanged."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -9,21 +10,36 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from w2t_hf.slides.int8 import Int8Conv
 from w2t_hf.slides.winograd import WinogradConvRelu
 
 # With fewer channels, Winograd's transforms cost what it saves. With more, its filters outgrow the cache.
 WINOGRAD_CHANNELS = range(128, 257)
+# Narrower blocks come first, where a few channels dwarf the rest. Their 1x1 convolutions stay in float32.
+INT8_WIDTH = 128
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
 def speed_up(network: nn.Module, *, cls_only: bool, float32_cpu: bool) -> nn.Module:
     """Rewrite `network`, for inference only. `cls_only` says that no token but the first is read from a ViT."""
     network = network.to(memory_format=torch.channels_last)
-    fuse = float32_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+    fuse = float32_cpu and HAS_ONEDNN
     for name, module in list(network.named_modules()):
         if _is_plain_residual(module):
             network.set_submodule(name, _Residual(module, fuse))
         elif type(module) is VisionTransformer and _reads_cls_only(module, cls_only):
             module.blocks[-1] = _ClsBlock(module.blocks[-1])
+    return network
+
+
+def int8_copy(network: nn.Module) -> nn.Module | None:
+    """Of a plain ResNet, for the CPU. In 8 bits, a ViT's features drift too far."""
+    names = [name for name, module in network.named_modules() if _is_plain_residual(module)]
+    if not (names and HAS_ONEDNN):
+        return None
+    network = deepcopy(network).to(memory_format=torch.channels_last)
+    for name in names:
+        network.set_submodule(name, _Residual(network.get_submodule(name), fuse=True, int8=True))
     return network
 
 
@@ -64,18 +80,24 @@ class _Conv(nn.Module):
 class _Residual(nn.Module):
     """A ResNet block with its batch norms folded into its convolutions. It may overwrite its input."""
 
-    def __init__(self, block: nn.Module, fuse: bool) -> None:
+    def __init__(self, block: nn.Module, fuse: bool, *, int8: bool = False) -> None:
         super().__init__()
         parts: dict[str, Any] = dict(block.named_children())
         *inner, last = (fuse_conv_bn_eval(parts[f"conv{n}"], parts[f"bn{n}"]) for n in "123" if f"conv{n}" in parts)
-        self.inner = nn.Sequential(
-            *(WinogradConvRelu(c) if fuse and _suits_winograd(c) else _Conv(c, fuse) for c in inner)
-        )
-        self.last = _Conv(last, fuse)
+
+        def layer(conv: nn.Conv2d, *, relu: bool = True) -> nn.Module:
+            is_paired = conv.groups == 1 and conv.in_channels % 2 == 0
+            if int8 and is_paired and (last.in_channels >= INT8_WIDTH or conv.kernel_size != (1, 1)):
+                return Int8Conv(conv, relu=relu)
+            if fuse and conv in inner and _suits_winograd(conv):
+                return WinogradConvRelu(conv)
+            return _Conv(conv, fuse, relu=relu)
+
+        self.inner, self.last = nn.Sequential(*map(layer, inner)), layer(last)
         self.shortcut: nn.Module = nn.Identity()
         if "downsample" in parts:
             *_, conv, norm = parts["downsample"].children()
-            self.shortcut = _Conv(fuse_conv_bn_eval(conv, norm), fuse, relu=False)
+            self.shortcut = layer(fuse_conv_bn_eval(conv, norm), relu=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.last(self.inner(x), self.shortcut(x))

@@ -26,8 +26,18 @@ def _patient_group() -> Any:
     return distributed.new_group(backend="gloo", timeout=timedelta(days=14))
 
 
+def rank() -> int:
+    return 0 if (state := _state()) is None else state.process_index
+
+
 def is_main() -> bool:
-    return (state := _state()) is None or state.is_main_process
+    return rank() == 0
+
+
+def my_cores() -> int:
+    """This process's share of the machine. A launcher sets each process to one thread, whatever the machine has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:
