@@ -3,18 +3,26 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
+from dataset_builder.records import (
+    CHOICE_COLUMNS,
+    JSON_SUFFIXES,
+    NotQuestionsError,
+    as_text,
+    column_options,
+    json_records,
+    listed_options,
+)
 from w2t_hf.files import write_text
 from w2t_hf.patients import PATIENT_COLUMNS, SLIDE_COLUMNS, split_name
-from w2t_hf.tables import TABLE_SUFFIXES, clean_text, column_key, find_column, read_table, read_text
+from w2t_hf.tables import TABLE_SUFFIXES, column_key, find_column, read_table
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _EVENTS = {
     **dict.fromkeys(("1", "1_0", "true", "yes", "dead", "deceased"), True),
     **dict.fromkeys(("0", "0_0", "false", "no", "alive", "living", "censored"), False),
@@ -22,10 +30,6 @@ _EVENTS = {
 # A patient column comes first: to pass it over would let one patient's slides straddle splits.
 # SlideBench's ID is a row number, so a slide column comes next.
 _ID_COLUMNS = (*PATIENT_COLUMNS[:3], *SLIDE_COLUMNS[:3], "id", *SLIDE_COLUMNS[3:], *PATIENT_COLUMNS[3:])
-
-
-class NotQuestionsError(ValueError):
-    """The file is readable, but holds something else."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def _read(path: Path, *, captions: bool) -> list[Pair]:
     if is_table:
         records = [(f"line {line}", row) for line, row in read_table(path).to_dict("index").items()]
     elif path.suffix.lower() in JSON_SUFFIXES:
-        records = list(_json_records(path))
+        records = list(json_records(path))
     else:
         path.stat()
         raise NotQuestionsError(f"{path} is not a file of questions. Use .json, .jsonl, .csv, .tsv or .xlsx.")
@@ -121,7 +125,7 @@ def _read(path: Path, *, captions: bool) -> list[Pair]:
         if f"{name}_2" in keys and any(record[name] != record[f"{name}_2"] for _, record in records):
             raise ValueError(f"{path} has two columns named {name}. Remove or rename one.")
     # 'B' can be an option's text, too. In a table whose answers are all letters, it is a letter.
-    closed = [record for _, record in records if is_table and len(_options(record)) > 1]
+    closed = [record for _, record in records if is_table and len(column_options(record)) > 1]
     lettered = bool(closed) and all(len(record[columns["answer"]]) <= 1 for record in closed)
     pairs = []
     for place, record in records:
@@ -132,86 +136,15 @@ def _read(path: Path, *, captions: bool) -> list[Pair]:
     return pairs
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A list, an object that wraps one, or one object after another."""
-    text, values, position = read_text(path), [], 0
-    # Numbers stay as they were written: a grade of 1.10 is not 1.1.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object)
-    start = re.compile(r"\S")
-    while found := start.search(text, position):
-        try:
-            value, position = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}).") from None
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-        if isinstance(value, dict) and "answer" not in map(_key, value):
-            lists = [item for item in value.values() if item and isinstance(item, list) and isinstance(item[0], dict)]
-            value = lists[0] if len(lists) == 1 else value
-        values += value if isinstance(value, list) else [value]
-    for number, value in enumerate(values, 1):
-        if not isinstance(value, dict):
-            error_type = ValueError if any(isinstance(other, dict) for other in values) else NotQuestionsError
-            raise error_type(f"{path}, pair {number}: expected an object with Id, Question and Answer.")
-        yield f"pair {number}", {_key(key): item for key, item in value.items()}
-
-
-def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for key, value in items:
-        if record.setdefault(key, value) != value:
-            raise ValueError(f"an object has {key} twice: {record[key]!r} and {value!r}. Keep one.")
-    return record
-
-
-_key = cache(column_key)
-
-
 @cache
 def _columns(keys: tuple[str, ...], captions: bool) -> dict[str, Any]:
     return {
         "id": find_column(keys, *_ID_COLUMNS),
         "question": None if captions else find_column(keys, "question"),
         "answer": find_column(keys, *(("caption", "report", "text") if captions else ("correct_answer",)), "answer"),
-        "choices": find_column(keys, "choice", "choices", "options"),
+        "choices": find_column(keys, *CHOICE_COLUMNS),
         "label": find_column(keys, "label", "tumor", "tumour", "tumor_type", "tumour_type"),
     }
-
-
-@cache
-def _option_columns(keys: tuple[str, ...]) -> list[str]:
-    columns = []
-    for number, letter in enumerate(ascii_lowercase, 1):
-        names = [f"{prefix}_{mark}" for prefix in ("option", "choice") for mark in (letter, number)]
-        if not (column := find_column(keys, letter, *names)):
-            break
-        columns.append(column)
-    return columns
-
-
-def _options(record: Mapping[str, Any]) -> list[str]:
-    """The option columns in order, with any gaps, so that letters keep their meaning."""
-    options = [_text(record[column]) for column in _option_columns(tuple(record))]
-    return options if any(options) else []
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise ValueError(f"expected text, but found {json.dumps(value)[:60]}.")
-    return "" if value is None else clean_text(str(value))
-
-
-def _choices(value: Any) -> list[str]:
-    if isinstance(value, str) and value.strip():
-        try:
-            value = json.loads(value, parse_int=str, parse_float=str)
-        except json.JSONDecodeError:
-            value = None
-        if not isinstance(value, list):
-            raise ValueError('Choice must be a list such as ["yes", "no"]. A table can use columns A, B, C and D.')
-    elif not isinstance(value, list | dict):
-        return []
-    return [_text(option) for option in (value.values() if isinstance(value, dict) else value)]
 
 
 def parse_days(text: str) -> float | None:
@@ -221,14 +154,14 @@ def parse_days(text: str) -> float | None:
 
 
 def parse_event(text: str) -> bool | None:
-    return _EVENTS.get(_key(text))
+    return _EVENTS.get(column_key(text))
 
 
 def _to_pair(record: Mapping[str, Any], source: str, *, captions: bool, lettered: bool) -> Pair:
     columns = _columns(tuple(record), captions)
 
     def get(name: str) -> str:
-        return _text(record.get(columns.get(name, name)))
+        return as_text(record.get(columns.get(name, name)))
 
     def parsed(name: str, parse: Any, expected: str) -> Any:
         value = parse(text) if (text := get(name)) else None
@@ -238,7 +171,7 @@ def _to_pair(record: Mapping[str, Any], source: str, *, captions: bool, lettered
 
     answer = get("answer")
     listed = record.get(columns["choices"])
-    options = [] if captions else _choices(listed) or _options(record)
+    options = [] if captions else listed_options(listed) or column_options(record)
     # A letter is resolved here if its meaning would be lost with the options' own keys, or with a gap among them.
     if lettered or (answer not in options and (isinstance(listed, dict) or not all(options))):
         letters = map(str.lower, listed) if isinstance(listed, dict) else ascii_lowercase

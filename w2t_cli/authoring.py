@@ -89,7 +89,7 @@ def from_reports(
 ) -> None:
     """Have a language model write four-option questions from reports, and filter them."""
     from dataset_builder.lexicon import Lexicon
-    from dataset_builder.pairs import JSON_SUFFIXES
+    from dataset_builder.records import JSON_SUFFIXES
     from dataset_builder.reports.questions import write_questions
     from dataset_builder.reports.sources import read_reports
 

@@ -94,6 +94,7 @@ def test_a_caption_cut_by_the_length_limit_loses_its_unfinished_sentence(checkpo
 def test_repeats_are_counted_in_words_and_an_early_end_is_costly(checkpoint):
     config, decoder = checkpoint.model.config, checkpoint.model.decoder
     config.update({"no_repeat_words": 3, "repeat_penalty": 1.5, "early_end_penalty": 4, "typical_tokens": 3})
+    config.reuse_penalty = 0
     decoder.opens_word[:10] = torch.arange(10) < 6
 
     def penalties(*ids):
@@ -174,3 +175,22 @@ def test_the_checkpoint_carries_its_own_code(trained, bags, checkpoint, tmp_path
     inputs = checkpoint.processor(bags)
     assert type(model) is not type(checkpoint.model)
     assert torch.equal(model.generate(**inputs), checkpoint.model.generate(**inputs))
+
+
+def test_each_use_of_a_word_makes_the_next_costlier(checkpoint):
+    config, decoder = checkpoint.model.config, checkpoint.model.decoder
+    config.update({"no_repeat_words": 9, "repeat_penalty": 0, "typical_tokens": 0, "reuse_penalty": 0.5})
+    full_stop, once = (checkpoint.processor.spell([text])[0][-1] for text in ("No dysplasia.", "Invasive"))
+    assert 0 < decoder.reuse_cost[full_stop] < decoder.reuse_cost[once]
+    decoder.opens_word[:10], decoder.reuse_cost[:10] = torch.arange(10) < 6, 2
+    scores = StyleRules(config, decoder, 9)(torch.tensor([[0, 1, 2, 1, 7]]), torch.zeros(1, 10))
+    assert scores[0, [1, 2, 3, 7]].tolist() == [-2, -1, 0, 0]
+
+
+def test_the_language_model_has_its_full_weight_in_the_opening(checkpoint):
+    model, ids = checkpoint.model, torch.tensor(checkpoint.processor.spell(["Hyperplastic polyp. No dysplasia."]))
+    slides, logits = torch.ones(1, model.config.embedding_size), []
+    for weight in (0, 1):
+        model.config.update({"opening_tokens": 2, "language_weight": weight})
+        logits.append(model(ids, slide_embeddings=slides).logits[0])
+    assert logits[0][:2].equal(logits[1][:2]) and not logits[0][2].equal(logits[1][2])

@@ -1,7 +1,6 @@
 """Fits the whole readout of a W2T whose decoder is trained."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +10,12 @@ from torch.nn.functional import cross_entropy
 
 from training.readout.findings import Design, cumulative_hazard, fit_label, fit_survival
 from training.readout.options import ClosedQuestions, fit_evidence, fit_wording
+from training.readout.pieces import Pieces
 from training.readout.scope import fit_familiarity, fit_novelty, fit_router
 from training.readout.topics import recurring_answers
+from training.statistics import SlideStatistics
 from training.trainer import Row
-from w2t_hf.models.readout import GENERAL_FINDINGS, Options, summarise
+from w2t_hf.models.readout import GENERAL_FINDINGS, Options
 
 if TYPE_CHECKING:
     from training.recipes.w2t import W2TRecipe
@@ -24,22 +25,9 @@ LEAST_GAIN = 3.0
 DECODER_SHARES, SHARPNESSES = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1), (1, 0.85, 0.7, 0.5)
 # A faint signal needs the first. Where the slide plainly decides the options, validation picks the second.
 EVIDENCE_FREEDOMS = (1.0, 8.0)
-
-
-@dataclass
-class SlideStatistics:
-    """What one pass over the bags leaves behind: a few vectors for each patient."""
-
-    summaries: dict[str, Tensor] = field(default_factory=dict)
-    width: int = 0
-
-    def add(self, patient: str, features: Tensor) -> None:
-        self.summaries[patient], self.width = summarise(features), features.shape[1]
-
-    def patch_mean_and_scale(self) -> tuple[Tensor, Tensor]:
-        means, spreads = torch.stack([summary[: 2 * self.width] for summary in self.summaries.values()]).chunk(2, dim=1)
-        scale = (spreads.square().mean(0) + means.var(0, correction=0)).sqrt()
-        return means.mean(0), scale.clamp(min=0.01 * float(scale.mean()))
+QUESTIONS_PER_PIECE = 4096
+# Enough to show which questions are familiar.
+MOST_FAMILIAR_QUESTIONS = 20_000
 
 
 def fit_readout(recipe: "W2TRecipe", statistics: SlideStatistics) -> None:
@@ -62,7 +50,8 @@ def fit_readout(recipe: "W2TRecipe", statistics: SlideStatistics) -> None:
     tasks = [recipe.readout_tasks[name] for name in readout.tasks]
     others = {row["question"]: row["answer"] for row in rows if row["task"] not in readout.tasks}
     fit_router(readout, read, tasks, others)
-    fit_familiarity(readout, read([*others, *(question for task in tasks for question in task.questions)])[0])
+    familiar = list(others)[:: 1 + len(others) // MOST_FAMILIAR_QUESTIONS]
+    fit_familiarity(readout, read([*familiar, *(question for task in tasks for question in task.questions)])[0])
     fit_novelty(readout, summaries)
     readout.to(model.device)
 
@@ -173,38 +162,50 @@ def _fit_recurring(recipe: "W2TRecipe", design: Design, places: dict[str, int], 
 
 
 def _fit_options(recipe: "W2TRecipe", rows: list[Row], findings: Tensor, decoded: dict[int, Tensor]) -> None:
-    readout, questions = recipe.model.readout, [row["question"] for row in rows]
-    encoded: Any = recipe.processor.encode_options(questions, dict(enumerate(row["choices"] for row in rows)))
-    meanings, _ = _read_texts(recipe, [choice for row in rows for choice in row["choices"]])
-    options = Options(
-        encoded["question_index"], meanings, encoded["term_ids"], encoded["term_values"], encoded["term_option"]
-    )
-    counts = torch.tensor([len(row["choices"]) for row in rows])
-    right = torch.tensor([row["choices"].index(row["answer"]) for row in rows])
-    is_option = torch.arange(int(counts.max())) < counts[:, None]
-    closed = ClosedQuestions(options, _read_texts(recipe, questions)[0], findings, is_option, right)
+    readout, most_options = recipe.model.readout, max(len(row["choices"]) for row in rows)
 
-    is_held = torch.tensor([id(row) in decoded for row in rows])
-    freedom = _validate_options(readout, closed, is_held, [decoded[id(row)] for row in rows if id(row) in decoded])
-    fit_wording(readout, closed, torch.ones_like(is_held))
-    fit_evidence(readout, closed, torch.ones_like(is_held), freedom)
+    def read(start: int) -> ClosedQuestions:
+        own = rows[start : start + QUESTIONS_PER_PIECE]
+        questions, choices = ([row[key] for row in own] for key in ("question", "choices"))
+        encoded: Any = recipe.processor.encode_options(questions, dict(enumerate(choices)))
+        meanings, _ = _read_texts(recipe, [choice for options in choices for choice in options])
+        terms = (encoded[name] for name in ("term_ids", "term_values", "term_option"))
+        return ClosedQuestions(
+            Options(encoded["question_index"], meanings, *terms),
+            _read_texts(recipe, questions)[0],
+            findings[start : start + len(own)].clone(),
+            is_option=torch.arange(most_options) < torch.tensor(list(map(len, choices)))[:, None],
+            right=torch.tensor([row["choices"].index(row["answer"]) for row in own]),
+            is_validation=torch.tensor([id(row) in decoded for row in own]),
+        )
+
+    pieces = Pieces(map(read, range(0, len(rows), QUESTIONS_PER_PIECE)))
+    freedom = _validate_options(readout, pieces, [decoded[id(row)] for row in rows if id(row) in decoded])
+    fit_wording(readout, pieces, hold_out=False)
+    fit_evidence(readout, pieces, freedom, hold_out=False)
 
 
-def _validate_options(readout: Any, closed: ClosedQuestions, is_held: Tensor, decoded: list[Tensor]) -> float:
+def _validate_options(readout: Any, pieces: Pieces[ClosedQuestions], decoded: list[Tensor]) -> float:
     """Set the options' blend, and return how freely they may follow the slide. The fits made here are discarded."""
     readout.option_blend.copy_(torch.tensor([1.0, 0.0]))
     if not decoded:
         return EVIDENCE_FREEDOMS[0]
-    before = {name: tensor.clone() for name, tensor in readout.state_dict().items()}
-    fit_wording(readout, closed, ~is_held)
-    wording, trials = readout.wording_scores(closed.options, closed.meanings), []
+
+    def validation(values: Callable[[ClosedQuestions], Tensor]) -> Tensor:
+        return torch.cat([values(closed)[closed.is_validation] for closed in pieces])
+
+    def scores(closed: ClosedQuestions) -> Tensor:
+        wording = readout.wording_scores(closed.options, closed.meanings)
+        return closed.by_question(wording + readout.evidence_scores(closed.options, closed.findings))
+
+    before, trials = {name: tensor.clone() for name, tensor in readout.state_dict().items()}, []
+    fit_wording(readout, pieces, hold_out=True)
     for freedom in EVIDENCE_FREEDOMS:
-        fit_evidence(readout, closed, ~is_held, freedom)
-        trials.append(closed.by_question(wording + readout.evidence_scores(closed.options, closed.findings))[is_held])
+        fit_evidence(readout, pieces, freedom, hold_out=True)
+        trials.append(validation(scores))
     readout.load_state_dict(before)
-    best = clear_winner(trials, closed.right[is_held], standard_errors=0)
-    by_decoder = torch.full(closed.is_option.shape, -1e4).masked_scatter(
-        closed.is_option & is_held[:, None], torch.cat(decoded)
-    )
-    readout.option_blend.copy_(blend(trials[best], by_decoder[is_held], closed.right[is_held]))
+    right, is_option = validation(lambda closed: closed.right), validation(lambda closed: closed.is_option)
+    best = clear_winner(trials, right, standard_errors=0)
+    by_decoder = torch.full(is_option.shape, -1e4).masked_scatter(is_option, torch.cat(decoded))
+    readout.option_blend.copy_(blend(trials[best], by_decoder, right))
     return EVIDENCE_FREEDOMS[best]

@@ -1,21 +1,23 @@
 """The two numerical tools that the readout's fits share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 
-def minimise(loss: Callable[..., Tensor], *shapes: tuple[int, ...], steps: int = 40) -> list[Tensor]:
-    """L-BFGS from zero, over one tensor of each shape."""
+def minimise(loss: Callable[..., Tensor | Iterator[Tensor]], *shapes: tuple[int, ...], steps: int = 40) -> list[Tensor]:
+    """L-BFGS from zero, over one tensor of each shape. A loss that yields its terms needs memory for only one."""
     weights = [torch.zeros(shape, requires_grad=True) for shape in shapes]
     optimiser = torch.optim.LBFGS(weights, max_iter=steps, history_size=6, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimiser.zero_grad()
-        value = loss(*weights)
-        value.backward()
-        return value.detach()
+        terms, total = loss(*weights), torch.zeros(())
+        for term in [terms] if isinstance(terms, Tensor) else terms:
+            term.backward()
+            total = total + term.detach()
+        return total
 
     optimiser.step(closure)
     return [weight.detach() for weight in weights]

@@ -1,13 +1,15 @@
 """Fits the scores of options: first from their wording alone, then what the slide's findings add."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, embedding_bag, pad
 
 from training.readout.optimise import minimise
+from training.readout.pieces import Pieces
 from w2t_hf.models.readout import SLIDE_TERMS, Options
 from w2t_hf.models.terms import BUCKETS_PER_KIND, TermKind
 
@@ -25,56 +27,84 @@ class ClosedQuestions:
     # (questions, most options): which places hold an option, and each question's right place.
     is_option: Tensor
     right: Tensor
+    is_validation: Tensor
 
     def by_question(self, scores: Tensor) -> Tensor:
         return torch.full(self.is_option.shape, -1e4).masked_scatter(self.is_option, scores)
 
-    def loss(self, scores: Tensor, chosen: Tensor) -> Tensor:
+    def loss(self, scores: Tensor, *, hold_out: bool) -> Tensor:
+        chosen = ~(self.is_validation & hold_out)
         return cross_entropy(self.by_question(scores)[chosen], self.right[chosen], reduction="sum")
 
 
-def fit_wording(readout: Any, closed: ClosedQuestions, chosen: Tensor) -> None:
+def count_terms(pieces: Pieces[ClosedQuestions]) -> tuple[Tensor, Tensor]:
+    """The terms that occur, in order, and how many options hold each."""
+    buckets = len(TermKind) * BUCKETS_PER_KIND
+    counts = torch.zeros(buckets, dtype=torch.long)
+    for closed in pieces:
+        counts += closed.options.term_ids.bincount(minlength=buckets)
+    return counts.nonzero()[:, 0], counts[counts > 0]
+
+
+def fit_wording(readout: Any, pieces: Pieces[ClosedQuestions], *, hold_out: bool) -> None:
     """A ridge-penalised conditional logit, added to what the readout already knows."""
-    known = readout.wording_scores(closed.options, closed.meanings)
-    terms, places = closed.options.term_ids.unique(return_inverse=True)
-    width, centre = closed.meanings.shape[1], closed.meanings.mean(0)
+    terms, _ = count_terms(pieces)
+    centre = torch.stack([closed.meanings.sum(0) for closed in pieces]).sum(0)
+    width, centre = len(centre), centre / sum(len(closed.right) for closed in pieces)
+    prepared = Pieces(
+        (
+            closed,
+            readout.wording_scores(closed.options, closed.meanings),
+            torch.searchsorted(terms, closed.options.term_ids),
+        )
+        for closed in pieces
+    )
 
     def meaning_weight(product: Tensor, alone: Tensor, cosine: Tensor) -> Tensor:
         by_question = PRODUCT_FREEDOM * product + COSINE_FREEDOM * cosine * torch.eye(width)
         return torch.cat([by_question, (OPTION_FREEDOM * alone - PRODUCT_FREEDOM * centre @ product)[None]])
 
-    def loss(by_term: Tensor, *meaning: Tensor) -> Tensor:
-        scores = known + closed.options.sum_terms(by_term.index_select(0, places) * closed.options.term_values)
-        scores = scores + closed.options.meaning_scores(closed.meanings, meaning_weight(*meaning))
-        return closed.loss(scores, chosen) + sum(weight.square().sum() for weight in (by_term, *meaning)) / 2
+    def loss(by_term: Tensor, *meaning: Tensor) -> Iterator[Tensor]:
+        for closed, known, places in prepared:
+            scores = known + closed.options.sum_terms(by_term.index_select(0, places) * closed.options.term_values)
+            scores = scores + closed.options.meaning_scores(closed.meanings, meaning_weight(*meaning))
+            yield closed.loss(scores, hold_out=hold_out)
+        yield from (weight.square().sum() / 2 for weight in (by_term, *meaning))
 
     by_term, *meaning = minimise(loss, terms.shape, (width, width), (width,), (), steps=25)
     readout.option_terms[terms] += by_term
     readout.option_meaning += meaning_weight(*meaning)
 
 
-def fit_evidence(readout: Any, closed: ClosedQuestions, chosen: Tensor, freedom: float) -> None:
+def fit_evidence(readout: Any, pieces: Pieces[ClosedQuestions], freedom: float, *, hold_out: bool) -> None:
     """Few terms have to do with the slide, so a group lasso picks them. A plain ridge would add noise to all."""
-    options = closed.options
-    terms, places, counts = options.term_ids.unique(return_inverse=True, return_counts=True)
+    terms, counts = count_terms(pieces)
     penalties = torch.zeros(len(terms))
     for kind, (fewest, penalty) in SLIDE_KINDS.items():
         penalties[(terms // BUCKETS_PER_KIND == kind) & (counts >= fewest)] = penalty
     eligible = (counts * (penalties > 0)).topk(min(SLIDE_TERMS, int((penalties > 0).sum()))).indices.sort().values
     if not len(eligible):
         return
-    is_used = torch.isin(places, eligible)
-    rows, owners = torch.searchsorted(eligible, places[is_used]), options.term_option[is_used]
-    findings = freedom * closed.findings[options.question_index[owners]]
-    wording = readout.wording_scores(options, closed.meanings)
-    used = replace(options, term_option=owners)
 
-    def loss(weight: Tensor) -> Tensor:
-        scores = wording + used.sum_terms((weight.index_select(0, rows) * findings).sum(1))
-        lasso = penalties[eligible] @ (weight.square().sum(1) + 1e-4).sqrt()
-        return closed.loss(scores, chosen) + lasso + weight.square().sum()
+    def prepare(closed: ClosedQuestions) -> tuple[ClosedQuestions, Tensor, Tensor]:
+        options, unread = closed.options, torch.empty(0)
+        is_used = torch.isin(options.term_ids, terms[eligible])
+        used = Options(options.question_index, unread, unread, unread, options.term_option[is_used])
+        rows = torch.searchsorted(terms[eligible], options.term_ids[is_used])
+        return replace(closed, options=used, meanings=unread), readout.wording_scores(options, closed.meanings), rows
 
-    (weight,) = minimise(loss, (len(eligible), findings.shape[1]))
+    prepared = Pieces(map(prepare, pieces))
+
+    def loss(weight: Tensor) -> Iterator[Tensor]:
+        for closed, wording, rows in prepared:
+            # Adding up an option's weights first spares a copy of the findings for each of its terms.
+            starts = torch.searchsorted(closed.options.term_option, torch.arange(len(wording)))
+            by_option = embedding_bag(rows, weight, starts, mode="sum")
+            evidence = (by_option * closed.findings[closed.options.question_index]).sum(1)
+            yield closed.loss(wording + freedom * evidence, hold_out=hold_out)
+        yield penalties[eligible] @ (weight.square().sum(1) + 1e-4).sqrt() + weight.square().sum()
+
+    (weight,) = minimise(loss, (len(eligible), readout.slide_term_weight.shape[1]))
     spare = SLIDE_TERMS - len(eligible)
     readout.slide_term_ids.copy_(pad(terms[eligible], (spare, 0), value=-1))
     readout.slide_term_weight.copy_(pad(freedom * weight, (0, 0, spare, 0)))

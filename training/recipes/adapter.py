@@ -50,11 +50,13 @@ class AdapterRecipe(W2TRecipe):
         config.base_model_name_or_path = self.base_name
         self.read_questions_once()
         self.run_trainer(adapted, self.collate, keep=self.is_decoder_target)
-        if (wrapper := self.model.readout) is not None and self.args.should_save:
-            # The adapter's own copy is fitted, so the base model's readout stays as it was.
-            self.model.readout = wrapper.modules_to_save[adapted.active_adapter]
-            fit_readout(self, self.read_bags())
-            self.model.readout = wrapper
+        if (wrapper := self.model.readout) is not None:
+            statistics = self.read_bags(self.train_rows + self.validation_rows)
+            if self.args.should_save:
+                # The adapter's own copy is fitted, so the base model's readout stays as it was.
+                self.model.readout = wrapper.modules_to_save[adapted.active_adapter]
+                fit_readout(self, statistics)
+                self.model.readout = wrapper
         return adapted, self.processor
 
     def save(self, model: Any, processor: Any, folder: Path) -> None:

@@ -8,14 +8,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 from transformers import EarlyStoppingCallback, PrinterCallback, ProgressCallback
 
 from dataset_builder.folder import SlideDataset, group_by_patient
 from training.arguments import W2TArguments
+from training.statistics import SlideStatistics
 from training.trainer import Collate, Patient, Patients, Row, SlideTrainer, last_whole_checkpoint
 from w2t_hf import processes
 from w2t_hf.models.configuration_slide import BagEncoderConfig
+from w2t_hf.models.readout import summarise
 
 STEPS_FOLDER = "steps"
 
@@ -23,6 +26,8 @@ STEPS_FOLDER = "steps"
 class Recipe(ABC):
     # The kinds of task that it learns from.
     kinds: tuple[str, ...]
+    model: Any
+    processor: Any
     # The patients that a model it starts from has seen, or None where that is unknown.
     inherited_patients: Set[str] | None = frozenset()
     # The hash of that model's weights, and its card.
@@ -81,6 +86,21 @@ class Recipe(ABC):
         for own in tqdm(group_by_patient(rows).values(), doing, unit="patient", leave=False, disable=is_quiet or None):
             yield Patient(self.dataset.load_bag(own[0]["bags"]), own)
 
+    def visible_bags(self, patients: list[Patient]) -> tuple[Tensor, list[int]]:
+        return self.model.visible_bags(**self.processor.encode_bags([patient.bag for patient in patients]))
+
+    def read_bags(self, rows: list[Row], summary: Callable[[Tensor], Tensor] = summarise) -> SlideStatistics:
+        """Every process must call it. They share out the patients, and each gets the whole result."""
+        groups = group_by_patient(rows)
+        mine = [own[0] for own in processes.my_share(list(groups.values()))]
+        read = [
+            (patient.rows[0]["patient_id"], summary(self.visible_bags([patient])[0]), len(patient.bag.features))
+            for patient in self.patients(mine, "Reading bags")
+        ]
+        found = {name: (vector, count) for name, vector, count in processes.gather(read)}
+        summaries, counts = {name: found[name][0] for name in groups}, [found[name][1] for name in groups]
+        return SlideStatistics(summaries, counts, self.dataset.feature_dim)
+
     def run_trainer(
         self, model: Any, collate: Collate, *, stage: str = "model", keep: Callable[[Row], bool] = bool, **changes: Any
     ) -> None:
@@ -108,7 +128,7 @@ class Recipe(ABC):
             )
         if not len(validation):
             args.eval_strategy, args.load_best_model_at_end, args.metric_for_best_model = "no", False, None
-        # Each process has just read the bags, and may have taken far longer than the Trainer would wait.
+        # An earlier stage may have kept one process for far longer than the Trainer would wait.
         processes.wait_for_everyone()
         trainer = SlideTrainer(
             model=model,

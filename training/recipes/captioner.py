@@ -30,7 +30,18 @@ SCRATCH_VOCAB_SIZE = 4096
 CAPTIONS_FOR_SCALE = 128
 # The prior standard deviation of a weight from the slide to a token.
 EVIDENCE_SPREAD = 2.5
-STYLE = ("no_repeat_words", "repeat_penalty", "early_end_penalty", "caution", "opening_caution")
+STYLE = (
+    "no_repeat_words",
+    "repeat_penalty",
+    "reuse_penalty",
+    "early_end_penalty",
+    "caution",
+    "opening_caution",
+    "language_dropout",
+    "language_weight",
+)
+# Every token is taken to have been used again this often, so that none costs infinitely much.
+PRIOR_REUSES = 0.3
 
 
 class CaptionerRecipe(Recipe):
@@ -112,15 +123,16 @@ class CaptionerRecipe(Recipe):
         decoder.token_ids.copy_(torch.tensor(ids))
         frequency = torch.tensor(list(counts.values())).log()
         decoder.head.bias.copy_(frequency - frequency.mean())
+        captions = Counter(token for row in self.train_rows for token in set(self.spelled[row["answer"]]))
+        # The chance that a use of the token is followed by another.
+        again = [(max(count - captions[token], 0) + PRIOR_REUSES) / (count + 1) for token, count in counts.items()]
+        decoder.reuse_cost[ids] = -torch.tensor(again).log().to(decoder.reuse_cost)
         # These are how byte-level, SentencePiece and Moses vocabularies mark a space.
         pieces = self.processor.tokenizer.convert_ids_to_tokens(ids)
         decoder.opens_word[ids] = torch.tensor([piece.startswith(("Ġ", "▁")) for piece in pieces]).to(
             decoder.opens_word
         )
         decoder.closes_word[ids] = torch.tensor([piece.endswith("</w>") for piece in pieces]).to(decoder.closes_word)
-
-    def visible_bags(self, patients: list[Patient]) -> tuple[Tensor, list[int]]:
-        return self.model.visible_bags(**self.processor.encode_bags([patient.bag for patient in patients]))
 
     def fit_decoder(self) -> None:
         model, rank = self.model, self.settings["lora_rank"]

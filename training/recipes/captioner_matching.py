@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from dataset_builder.answers import answer_key
 from training.frozen_states import caption_meanings
 from training.readout.findings import Design
-from training.readout.fitting import SlideStatistics
 from training.readout.optimise import principal_axes
 from training.trainer import Patient
 from w2t_hf.models.embedding_captioner import Embedder
@@ -24,9 +23,7 @@ AXES_PER_NUMBER = 1.6
 
 def fit_embedder(recipe: "CaptionerRecipe") -> None:
     model, settings, rows = recipe.model, recipe.settings, recipe.train_rows + recipe.validation_rows
-    embedder, statistics = model.embedder, SlideStatistics()
-    for patient in recipe.patients(rows, "Reading bags"):
-        statistics.add(patient.rows[0]["patient_id"], recipe.visible_bags([patient])[0])
+    embedder, statistics = model.embedder, recipe.read_bags(rows)
     mean, scale = statistics.patch_mean_and_scale()
     embedder.encoder.feature_mean.copy_(mean)
     embedder.encoder.feature_scale.copy_(scale)

@@ -10,7 +10,6 @@ from torch import Tensor
 from training.baselines.objectives import TaskObjective
 from training.baselines.ridge import cox_regression, logistic_regression
 from training.readout.findings import cumulative_hazard, survival_days
-from training.readout.fitting import SlideStatistics
 from training.readout.optimise import inverse_spread
 from training.recipes.base import Recipe
 from training.trainer import Patient, Row
@@ -18,6 +17,7 @@ from w2t_hf.models.configuration_mil import MILConfig
 from w2t_hf.models.modeling_mil import MILModel, TaskNetwork
 from w2t_hf.models.modeling_slide import IGNORED
 from w2t_hf.models.processing_mil import MILProcessor
+from w2t_hf.models.rare_patches import mean_and_spread
 from w2t_hf.tasks import Task
 
 
@@ -54,9 +54,6 @@ class BaselineRecipe(Recipe):
     @staticmethod
     def rows_of(task: Task, rows: list[Row]) -> list[Row]:
         return [row for row in rows if row["task"] == task.name]
-
-    def visible_bags(self, patients: list[Patient]) -> tuple[Tensor, list[int]]:
-        return self.model.visible_bags(**self.processor.encode_bags([patient.bag for patient in patients]))
 
     def fit_curve(self, task: Task, network: TaskNetwork, rows: list[Row], risks: Tensor) -> None:
         days = torch.tensor(self.model.config.survival_days[task.name], dtype=torch.float32)
@@ -107,7 +104,7 @@ class MILRecipe(BaselineRecipe):
         if self.args.resume_from_checkpoint:
             raise ValueError("Each task has its own checkpoints. To resume, rerun without --resume_from_checkpoint.")
         self.build(**settings)
-        changes = self.batch_changes(self.read_bags(), batch_patches)
+        changes = self.batch_changes(self.fit_standardisation(), batch_patches)
         self.model.to(self.args.device)
         # All are made first, so that a resumed run starts each task from the same weights.
         objectives = [TaskObjective(self.model.standardise, network, **clustering) for network in self.model.networks]
@@ -116,15 +113,12 @@ class MILRecipe(BaselineRecipe):
             self.history[task.name] = self.history.pop(f"task-{number}")
         return self.model.eval(), self.processor
 
-    def read_bags(self) -> float:
-        """Fit the standardisation, and give the mean number of patches in a bag."""
-        statistics, sizes = SlideStatistics(), []
-        for patient in self.patients(self.train_rows, "Reading bags"):
-            statistics.add(patient.rows[0]["patient_id"], self.visible_bags([patient])[0])
-            sizes.append(len(patient.bag.features))
+    def fit_standardisation(self) -> float:
+        """Gives the mean number of patches in a bag."""
+        statistics = self.read_bags(self.train_rows, lambda bag: torch.cat(mean_and_spread(bag)))
         mean, scale = statistics.patch_mean_and_scale()
         self.model.standardise.load_state_dict({"mean": mean, "scale": scale})
-        return fmean(sizes)
+        return fmean(statistics.patch_counts)
 
     def batch_changes(self, bag_size: float, batch_patches: int) -> dict[str, float]:
         """Large bags get smaller batches, to bound the memory, and a learning rate lower by the square root."""

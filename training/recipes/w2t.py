@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from training.pretrained import load_extractor, tuned_with_lora
 from training.readout.findings import survival_days
-from training.readout.fitting import SlideStatistics, fit_readout
+from training.readout.fitting import fit_readout
 from training.recipes.base import Recipe
 from training.recipes.spotter import train_spotter
 from training.tokenization import train_tokenizer
@@ -30,9 +30,8 @@ class W2TRecipe(Recipe):
     def fit(self) -> tuple[Any, Any]:
         self.model, self.processor = self.build()
         self.model.to(self.args.device)
-        statistics = SlideStatistics()
         if self.model.readout is not None or self.model.encoder.standardise:
-            statistics = self.read_bags()
+            statistics = self.read_bags(self.train_rows + self.validation_rows)
             mean, scale = statistics.patch_mean_and_scale()
             self.model.encoder.feature_mean.copy_(mean)
             self.model.encoder.feature_scale.copy_(scale)
@@ -48,13 +47,6 @@ class W2TRecipe(Recipe):
         """In a small bag no patch is rare enough to be lost in the mean."""
         sample = [] if self.args.without_slides else self.train_rows[:: max(1, len(self.train_rows) // 16)]
         return any(len(self.dataset.load_bag(row["bags"]).features) * RARE_SHARE >= 1 for row in sample)
-
-    def read_bags(self) -> SlideStatistics:
-        statistics = SlideStatistics()
-        for patient in self.patients(self.train_rows + self.validation_rows, "Reading bags"):
-            features, _ = self.model.visible_bags(**self.processor.encode_bags([patient.bag]))
-            statistics.add(patient.rows[0]["patient_id"], features)
-        return statistics
 
     def tuning_extractor(self) -> AbstractContextManager[None]:
         if not self.args.extractor_lora_rank:

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dataset_builder.pairs import JSON_SUFFIXES, _choices, _json_records, _options, _text
+from dataset_builder.records import (
+    CHOICE_COLUMNS,
+    JSON_SUFFIXES,
+    as_text,
+    column_options,
+    json_records,
+    listed_options,
+)
 from w2t_hf.tables import find_column, read_table, read_text
 from w2t_hf.tasks import Task
 
@@ -25,17 +32,15 @@ def read_questions(path: Path) -> list[dict[str, Any]]:
     if path.suffix.lower() == ".txt":
         records = [("", {"question": line}) for line in read_text(path).splitlines() if line.strip()]
     elif path.suffix.lower() in JSON_SUFFIXES:
-        records = list(_json_records(path))
+        records = list(json_records(path))
     else:
         records = [(f"line {n}", row) for n, row in read_table(path, required=["question"]).to_dict("index").items()]
     distinct = {}
     for place, record in records:
         try:
-            if not (question := _text(record.get("question"))):
+            if not (question := as_text(record.get("question"))):
                 raise ValueError("there is no Question. Fill it in, or remove the entry.")
-            options = _choices(record.get(find_column(record, "choice", "choices", "options") or "")) or _options(
-                record
-            )
+            options = listed_options(record.get(find_column(record, *CHOICE_COLUMNS) or "")) or column_options(record)
         except ValueError as problem:
             raise ValueError(f"{path}, {place}: {problem}") from None
         choices = list(filter(None, options))

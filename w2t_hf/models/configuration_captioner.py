@@ -36,6 +36,10 @@ class CaptionerConfig(SlideModelConfig):
     num_attention_heads: int = 4
     dropout: float = 0.1
 
+    # Past the opening, the share of training captions that do without the language model, and its weight in writing.
+    # At full weight it recalls details of training captions, which a new slide seldom shares.
+    language_dropout: float = 0.0
+    language_weight: float = 1.0
     # How strongly writing shuns words that the slide's caption is unlikely to hold. Without it, "of the right" is
     # followed by "breast" even on a tongue, whose own words share their probability among many.
     caution: float = 0.0
@@ -43,6 +47,8 @@ class CaptionerConfig(SlideModelConfig):
     # No run of this many words is written twice. A shorter repeat loses `repeat_penalty` nats for each word past one.
     no_repeat_words: int = 4
     repeat_penalty: float = 0.0
+    # How strongly writing shuns a word that it has used already, and that captions seldom use again.
+    reuse_penalty: float = 0.0
     # The nats that it costs to end before the median length in training. The likeliest captions are too short.
     early_end_penalty: float = 0.0
     typical_tokens: int = 0

@@ -27,17 +27,20 @@ class CaptionDecoder(nn.Module):
     evidence_bias: Tensor
     opens_word: Tensor
     closes_word: Tensor
+    reuse_cost: Tensor
     state_mean: Tensor
     state_scale: Tensor
 
     def __init__(self, config: CaptionerConfig, *, first_cache_layer: int) -> None:
         super().__init__()
+        self.config = config
         width, count = config.hidden_size, config.written_tokens
         self.register_buffer("token_ids", torch.arange(count))
         self.register_buffer("evidence_weight", torch.zeros(config.embedding_size, count))
         self.register_buffer("evidence_bias", torch.zeros(count))
         for name in ("opens_word", "closes_word"):
             self.register_buffer(name, torch.zeros(config.vocab_size, dtype=torch.bool))
+        self.register_buffer("reuse_cost", torch.zeros(config.vocab_size))
         # The last row stands for every other token.
         self.embed_tokens = nn.Embedding(count + 1, width)
         if config.language_config is not None:
@@ -65,6 +68,9 @@ class CaptionDecoder(nn.Module):
         """The log-probability that a slide's caption holds each token at all. Training fits this before the layers."""
         return logsigmoid(slides.to(self.evidence_weight.dtype) @ self.evidence_weight + self.evidence_bias)
 
+    def is_opening(self, past: int, length: int) -> Tensor:
+        return torch.arange(past, past + length, device=self.token_ids.device) < self.config.opening_tokens
+
     def forward(
         self,
         input_ids: Tensor,
@@ -72,6 +78,7 @@ class CaptionDecoder(nn.Module):
         slides: Tensor,
         language: Tensor | None,
         *,
+        language_weight: float = 1.0,
         past: int = 0,
         cache: Any = None,
     ) -> Tensor:
@@ -87,7 +94,11 @@ class CaptionDecoder(nn.Module):
         states = self.embed_tokens(self.places(input_ids, len(self.token_ids))) * width**0.5
         states = layout.pack(states + sinusoids(past, length, states) + topic)
         if language is not None:
-            states = states + self.state_projection((language - self.state_mean) / self.state_scale)
+            weights = torch.full((rows, 1), language_weight, device=states.device)
+            if self.training:
+                weights = weights * (torch.rand_like(weights) >= self.config.language_dropout)
+            weights = torch.where(self.is_opening(past, length), 1, weights)[is_real, None].to(language.dtype)
+            states = states + self.state_projection((language - self.state_mean) / self.state_scale * weights)
         states, may_attend = self.dropout(states), causal_mask(past, length, input_ids.device)
         for layer in self.layers:
             memory = layer.co_attention.keys_values(keys.flatten(0, 1), [SLIDE_KEYS] * rows)
@@ -109,7 +120,9 @@ class StyleRules(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         is_start = self.decoder.opens_word[input_ids[:, 1:]] | self.decoder.closes_word[input_ids[:, :-1]]
         is_start[:, :1] = True
-        scores = scores.clone()
+        # A token's cost is added once for each word that it has begun.
+        costs = self.config.reuse_penalty * self.decoder.reuse_cost[input_ids[:, 1:]] * is_start
+        scores = scores.scatter_add(1, input_ids[:, 1:], -costs.to(scores.dtype))
         for row, (ids, marks) in enumerate(zip(input_ids[:, 1:].tolist(), is_start.tolist(), strict=True)):
             if ids and ids[-1] != self.end_token_id:
                 edges = [*compress(range(len(ids)), marks), len(ids)]

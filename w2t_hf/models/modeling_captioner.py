@@ -98,10 +98,13 @@ class CaptionerModel(SlideModel, GenerationMixin):
             # Padding is on the right, where a causal model's real tokens cannot see it.
             read = self.language_model(input_ids=input_ids, cache=cache, use_cache=cache is not None)
             states = read.last_hidden_state[is_real]
-        packed = self.decoder(input_ids, is_real, slide_embeddings, states, past=past, cache=cache)
+        weight = self.config.language_weight if labels is None else 1.0
+        packed = self.decoder(
+            input_ids, is_real, slide_embeddings, states, language_weight=weight, past=past, cache=cache
+        )
         if labels is not None:
             return CausalLMOutputWithPast(loss=self.decoder.loss(packed, labels, num_items_in_batch))
-        is_opening = torch.arange(past, past + shape[1], device=packed.device)[:, None] < self.config.opening_tokens
+        is_opening = self.decoder.is_opening(past, shape[1])[:, None]
         caution = torch.where(is_opening, self.config.opening_caution, self.config.caution)
         steered = packed.unflatten(0, input_ids.shape) + caution * self.decoder.evidence(slide_embeddings)[:, None]
         written = packed.new_zeros(*shape, packed.shape[1]).index_copy_(0, rows, steered)
