@@ -60,6 +60,7 @@ def predict(
 
     checkpoint = Checkpoint.load(model_path)
     asker = _Asker(checkpoint, asked or own_questions(checkpoint.tasks), bag_encoder, slide_mpp, progress)
+    checkpoint.check_questions(asker.questions)
     if processes.is_main():
         claim_folder(progress, _KIND)
     processes.wait_for_everyone()

@@ -56,12 +56,13 @@ def ask(
             from w2t_hf.slides import Slide
 
             image = stack.enter_context(Slide(pixels, mpp=slide_mpp)) if pixels else None
-        checkpoint = Checkpoint.load(model)
+        checkpoint, asked = Checkpoint.load(model), [{"question": text, "choices": choice} for text in questions]
+        checkpoint.check_questions(asked)
         if slide_file and image:
             bag = open_bag_of(checkpoint, slide, image, bag_encoder=bag_encoder)
         else:
             bag = checkpoint.open_bag(slide, bag_encoder=bag_encoder, slide_mpp=slide_mpp)
-        answers = checkpoint.ask(bag, [{"question": question, "choices": choice} for question in questions])
+        answers = checkpoint.ask(bag, asked)
         replies = [{"question": question, **answer} for question, answer in zip(questions, answers, strict=True)]
         # The answers are printed even if a map then fails: embedding the slide may have taken minutes.
         stack.callback(_print_replies, replies, as_json)

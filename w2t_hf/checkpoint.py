@@ -130,6 +130,13 @@ class Checkpoint:
             self._encoded = key, list(bags), slides
         return slides
 
+    def check_questions(self, questions: Sequence[Any]) -> None:
+        """Quick, so it goes before a slide is opened. An empty question asks a captioner for its caption."""
+        has_captions = any(task.kind == "caption" for task in self.tasks.values())
+        for question in questions:
+            if question["question"] or not has_captions:
+                self.processor.check_question(question)
+
     def answer(
         self, bags: Sequence[Bag | torch.Tensor], questions: Sequence[Sequence[Any]], **options: Any
     ) -> list[list]:
@@ -142,6 +149,7 @@ class Checkpoint:
 
     def ask(self, bag: Bag | torch.Tensor, questions: Sequence[Any], **options: Any) -> list[dict[str, Any]]:
         """The answers for one bag. A question that this model cannot answer is an error."""
+        self.check_questions(questions)
         (answers,) = self.answer([bag], [questions], **{"free_text": False} | options)
         if None in answers:
             raise ValueError(

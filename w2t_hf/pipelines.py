@@ -60,21 +60,28 @@ class SlideQuestionAnsweringPipeline(SlidePipeline):
         self, slides: Any, question: str | Sequence[str] | None = None, choices: Sequence | None = None, **options: Any
     ) -> Any:
         """A list of questions gives a list of answers. `choices` is one list for all of them, or a list for each."""
+        question = question if question is None or isinstance(question, str) else list(question)
         options |= {name: value for name, value in (("question", question), ("choices", choices)) if value is not None}
         return super().__call__(slides, **options)
 
+    def run_slide(self, slide: Any, options: dict[str, Any]) -> Any:
+        given = self._forward_params | options
+        self.checkpoint.check_questions(_pair_up(given.get("question"), given.get("choices")))
+        return super().run_slide(slide, options)
+
     def _forward(self, bag: Any, question: Any = None, choices: Any = None, **generation: Any) -> Any:
-        if question is None:
-            raise ValueError('Ask a question, as in ask(slide, question="What is the grade?").')
-        questions = [question] if isinstance(question, str) else list(question)
-        is_shared = not choices or not any(entry is None or isinstance(entry, list | tuple) for entry in choices)
-        if not is_shared and len(choices) != len(questions):
-            raise ValueError(f"{len(questions)} questions came with {len(choices)} lists of choices.")
-        asked = [
-            {"question": text, "choices": choices if is_shared else choices[at]} for at, text in enumerate(questions)
-        ]
-        answers = self.checkpoint.ask(bag, asked, **generation)
+        answers = self.checkpoint.ask(bag, _pair_up(question, choices), **generation)
         return answers[0] if isinstance(question, str) else answers
+
+
+def _pair_up(question: Any, choices: Any) -> list[dict[str, Any]]:
+    if question is None:
+        raise ValueError('Ask a question, as in ask(slide, question="What is the grade?").')
+    questions = [question] if isinstance(question, str) else list(question)
+    is_shared = not choices or not any(entry is None or isinstance(entry, list | tuple) for entry in choices)
+    if not is_shared and len(choices) != len(questions):
+        raise ValueError(f"{len(questions)} questions came with {len(choices)} lists of choices.")
+    return [{"question": text, "choices": choices if is_shared else choices[at]} for at, text in enumerate(questions)]
 
 
 class SlideCaptioningPipeline(SlidePipeline):

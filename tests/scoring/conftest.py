@@ -55,6 +55,9 @@ class Reader:
         self.opened += paths
         return load_bag(paths)
 
+    def check_questions(self, questions):
+        pass
+
     def answer(self, bags, questions, *, free_text=True):
         return [[self._answer(bag, one, free_text) for one in own] for bag, own in zip(bags, questions, strict=True)]
 

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import import_module, util
 from os import PathLike
@@ -23,7 +24,8 @@ MAX_OPTIONS = 100
 
 
 def answer_key(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".")
+    """The dataset builder's rule, repeated because this file travels with a checkpoint."""
+    return re.sub(r"^(\d+)\.0$", r"\1", " ".join(text.casefold().split()).rstrip(". ")) or text
 
 
 def read_bag(bag: Any) -> tuple[str, Tensor, dict[str, Any] | None]:
@@ -118,6 +120,11 @@ class SlideProcessor(PrivateByDefault, ProcessorMixin):
             raise ValueError(f"Each {what} must be text, and not empty; got {text!r}.")
         if len(text) > MAX_TEXT_CHARACTERS:
             raise ValueError(f"The {what} {text[:40]!r}... is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+
+    def check_question(self, question: Mapping[str, Any]) -> None:
+        """Refuses what is past a limit. Call it before a slide is embedded or encoded, which may take minutes."""
+        self.check_text(question["question"], "question")
+        self.check_choices(question.get("choices") or ())
 
     def check_choices(self, choices: Sequence[str]) -> list[str]:
         """The distinct options."""

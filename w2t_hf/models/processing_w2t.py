@@ -83,6 +83,10 @@ class W2TProcessor(SlideProcessor):
             inputs.update(self.teacher_force(self.spell(answers)))
         return BatchFeature({**inputs, **(self.encode_bags(list(distinct.values())) if given else {})})
 
+    def check_question(self, question: Mapping[str, Any]) -> None:
+        super().check_question(question)
+        self.encode_texts([question["question"], *(question.get("choices") or ())])
+
     def encode_texts(self, texts: Sequence[str]) -> tuple[Tensor, Tensor, Tensor]:
         """Token ids, their mask and hashed words, for the text extractor and the readout."""
         rows = self.question_tokenizer([plain_question(text) for text in texts], split_special_tokens=True)["input_ids"]
