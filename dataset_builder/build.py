@@ -19,13 +19,13 @@ from dataset_builder.folder import DESCRIPTION_FILE, FORMAT_VERSION, open_datase
 from dataset_builder.pairs import Pair, read_captions, read_sources
 from dataset_builder.report import BuildReport
 from dataset_builder.splits import draw_splits, honour_splits, split_of_file
-from dataset_builder.survival import OVERALL, Outcome, add_outcomes, is_survival
+from dataset_builder.survival import OVERALL, Outcome, add_outcomes
 from dataset_builder.task_table import (
-    PLAIN_TASKS,
     describe_tasks,
     find_labels,
-    group_by_task,
+    find_survival,
     name_tasks,
+    others_as_text,
     unify_spellings,
 )
 from dataset_builder.wording import Knowledge, load_knowledge
@@ -168,16 +168,14 @@ def _work_out_tasks(
 ) -> tuple[list[Pair], dict[str, Task]]:
     declared = {column_key(name) for name in {pair.task or pair.subject for pair in pairs} if name}
     pairs = name_tasks(pairs, knowledge)
-    groups = {name: group for name, group in group_by_task(pairs).items() if name not in PLAIN_TASKS}
-    survival = {name for name, group in groups.items() if is_survival(name, group, knowledge)}
+    survival = find_survival(pairs, knowledge)
     if outcomes:
         survival.add(OVERALL)
     events = {knowledge.about(name).event_task or "" for name in survival}
     pairs = drop_repeats(pairs, changes, once=survival | events)
     pairs = draw_splits(add_outcomes(pairs, survival, outcomes, knowledge, changes), seed=seed)
     labels = find_labels(pairs, survival, declared, knowledge)
-    named = {*labels, *survival, *PLAIN_TASKS}
-    pairs = [pair if pair.task in named else replace(pair, task="text") for pair in pairs]
+    pairs = others_as_text(pairs, labels | survival)
     pairs = unify_spellings(drop_repeats(pairs, changes, once=labels), labels, changes)
     return pairs, describe_tasks(pairs, survival, knowledge)
 

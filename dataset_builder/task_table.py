@@ -55,6 +55,16 @@ def _merge_aliases(pairs: list[Pair], fixed: set[str], knowledge: Knowledge) -> 
     return [replace(pair, task=renamed[pair.task]) if pair.task in renamed else pair for pair in pairs]
 
 
+def find_survival(pairs: Sequence[Pair], knowledge: Knowledge) -> set[str]:
+    groups = {name: group for name, group in group_by_task(pairs).items() if name not in PLAIN_TASKS}
+    return {name for name, group in groups.items() if is_survival(name, group, knowledge)}
+
+
+def others_as_text(pairs: Sequence[Pair], tasks: set[str]) -> list[Pair]:
+    """An open question that belongs to none of `tasks` is free text."""
+    return [pair if pair.task in tasks or pair.task in PLAIN_TASKS else replace(pair, task="text") for pair in pairs]
+
+
 def find_labels(pairs: Sequence[Pair], taken: set[str], declared: set[str], knowledge: Knowledge) -> set[str]:
     """The tasks whose answers are few and repeated. One that a Task or Subject `declared` needs less evidence."""
     labels = set()

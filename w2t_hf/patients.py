@@ -10,6 +10,7 @@ from w2t_hf.tables import clean_text, column_key, find_column, read_table
 SPLITS = ("train", "validation", "test")
 SLIDE_COLUMNS = ("slide", "slide_id", "slide_name", "file", "file_name", "wsi", "image")
 PATIENT_COLUMNS = ("patient", "patient_id", "case_id", "case")
+SITE_COLUMNS = ("site", "hospital", "centre", "center")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
@@ -61,7 +62,7 @@ def read_manifest(path: str | Path) -> dict[str, Identity]:
     slide, patient = find_column(table, *SLIDE_COLUMNS), find_column(table, *PATIENT_COLUMNS)
     if slide is None or patient is None:
         raise ValueError(f"{path} needs the columns slide and patient. Its columns are: {', '.join(table.columns)}.")
-    site = find_column(table, "site", "hospital", "centre", "center")
+    site = find_column(table, *SITE_COLUMNS)
     manifest: dict[str, Identity] = {}
     spellings: dict[str, str] = {}
     sites: dict[str, str] = {}

@@ -16,6 +16,7 @@ from training.recipes.spotter import train_spotter
 from training.tokenization import train_tokenizer
 from training.trainer import Patient, Row
 from w2t_hf.models.configuration_w2t import W2TConfig
+from w2t_hf.models.modeling_slide import median_text
 from w2t_hf.models.modeling_w2t import W2TModel
 from w2t_hf.models.processing_w2t import W2TProcessor, plain_question
 from w2t_hf.models.readout import RARE_SHARE
@@ -105,8 +106,7 @@ class W2TRecipe(Recipe):
                 answers[name] = task.answers
             elif task.kind == "survival":
                 days[name] = survival_days([row for row in self.train_rows if row["task"] == name])
-                medians = [f"median survival about {day} days" for day in days[name]]
-                answers[name] = [*medians, f"median survival not reached by {days[name][-1]} days"]
+                answers[name] = [median_text(day, days[name][-1]) for day in (*days[name], None)]
         return days, answers
 
     @cached_property

@@ -6,11 +6,10 @@ from pathlib import Path
 from dataset_builder.folder import SlideDataset
 from training.scoring.controls import training_rows
 from training.scoring.study import Row
-from w2t_hf.patients import PATIENT_COLUMNS, barcode_patient
+from w2t_hf.patients import PATIENT_COLUMNS, SITE_COLUMNS, barcode_patient
 from w2t_hf.tables import column_key, find_column, read_table
 
 _PLACEHOLDERS = ("", "na", "n_a", "nan", "none", "null")
-_HOSPITAL = ("site", "hospital", "centre", "center")
 
 
 def assign_folds(
@@ -39,7 +38,7 @@ def assign_folds(
 
 
 def _hospitals(rows: list[Row], column: str) -> dict[str, str]:
-    if column_key(column) not in _HOSPITAL:
+    if column_key(column) not in SITE_COLUMNS:
         raise ValueError(
             f"The dataset has no column {column}. Use site, or give --folds a table of patient_id and {column}."
         )

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +11,13 @@ from dataset_builder.answers import answer_key, match_option
 from dataset_builder.changes import Changes
 from dataset_builder.folder import SlideDataset
 from dataset_builder.pairs import Pair, parse_event
-from dataset_builder.survival import add_outcomes, is_survival
+from dataset_builder.survival import add_outcomes
 from dataset_builder.task_table import (
-    PLAIN_TASKS,
     describe_tasks,
     find_labels,
-    group_by_task,
+    find_survival,
     name_tasks,
+    others_as_text,
     unify_spellings,
 )
 from dataset_builder.wording import load_knowledge
@@ -105,11 +104,9 @@ def _stand_alone(path: Path, lines: dict[int, Row]) -> Submission:
     knowledge, changes = load_knowledge(), Changes()
     declared = {column_key(pair.task) for pair in pairs if pair.task}
     pairs = name_tasks(pairs, knowledge)
-    groups = {name: group for name, group in group_by_task(pairs).items() if name not in PLAIN_TASKS}
-    survival = {name for name, group in groups.items() if is_survival(name, group, knowledge)}
+    survival = find_survival(pairs, knowledge)
     labels = find_labels(pairs, survival, declared, knowledge)
-    named = {*labels, *survival, *PLAIN_TASKS}
-    pairs = [pair if pair.task in named else replace(pair, task="text") for pair in pairs]
+    pairs = others_as_text(pairs, labels | survival)
     pairs = unify_spellings(add_outcomes(pairs, survival, {}, knowledge, changes), labels, changes)
     if not pairs:
         raise ValueError(f"{path} has only survival rows that lack a time or an event. Add `time` and `event`.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .modeling_slide import Answer, Questions
+from .modeling_slide import Answer, Questions, survival_answer
 from .processing_slide import answer_key
 
 UNFAMILIAR_QUESTION = "The question is unlike any in training."
@@ -120,10 +120,8 @@ def survival(model: Any, context: Any, index: int, task: str, text: str) -> Answ
         number = re.search(r"\d+(\.\d+)?", text)
         return {"risk": -float(number[0]) if number else None}
     days, findings = model.config.survival_days[task], context.findings[index]
-    curve = dict(zip(days, model.readout.survival_curves(task, findings).tolist(), strict=True))
-    median = next((day for day, alive in curve.items() if alive <= 0.5), None)
-    risk = model.readout.task_scores(task, findings).item()
-    return {"score": None, "risk": risk, "survival": curve, "median_days": median}
+    alive, risk = model.readout.survival_curves(task, findings), model.readout.task_scores(task, findings)
+    return {"score": None, **survival_answer(days, alive, risk)}
 
 
 def out_of_scope(readout: Any, context: Any) -> list[list[str]]:

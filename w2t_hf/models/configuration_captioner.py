@@ -37,7 +37,7 @@ class CaptionerConfig(SlideModelConfig):
     dropout: float = 0.1
 
     # Past the opening, the share of training captions that do without the language model, and its weight in writing.
-    # At full weight it recalls details of training captions, which a new slide seldom shares.
+    # Less weight gives commoner wording, which is nearer to a true report, and worse grammar.
     language_dropout: float = 0.0
     language_weight: float = 1.0
     # How strongly writing shuns words that the slide's caption is unlikely to hold. Without it, "of the right" is

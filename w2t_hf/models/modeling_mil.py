@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_mil import MILConfig
-from .modeling_slide import Answer, Questions, SlideModel
+from .modeling_slide import Answer, Questions, SlideModel, median_text, survival_answer
 from .pooling import GatedAttentionPooling, MaxPooling, MeanPooling, TransformerPooling
 from .processing_slide import answer_key
 
@@ -100,7 +100,5 @@ class MILModel(SlideModel):
     def survival(self, task: str, risk: Tensor) -> Answer:
         days, hazard = self.config.survival_days[task], self.networks[self.task_names.index(task)].baseline_hazard
         # In logarithms, so that an extreme risk times a zero hazard is still zero.
-        curve = dict(zip(days, (-(hazard.log() + risk).exp()).exp().tolist(), strict=True))
-        median = next((day for day, alive in curve.items() if alive <= 0.5), None)
-        text = f"median survival about {median} days" if median else f"median survival not reached by {days[-1]} days"
-        return {"answer": text, "task": task, "risk": risk.item(), "survival": curve, "median_days": median}
+        answer = survival_answer(days, (-(hazard.log() + risk).exp()).exp(), risk)
+        return {"answer": median_text(answer["median_days"], days[-1]), "task": task, **answer}

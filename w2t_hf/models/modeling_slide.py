@@ -15,6 +15,16 @@ Answer = dict[str, Any]
 IGNORED = -100
 
 
+def median_text(median: int | None, last_day: int) -> str:
+    return f"median survival about {median} days" if median else f"median survival not reached by {last_day} days"
+
+
+def survival_answer(days: Sequence[int], alive: Tensor, risk: Tensor) -> Answer:
+    curve = dict(zip(days, alive.tolist(), strict=True))
+    median = next((day for day, share in curve.items() if share <= 0.5), None)
+    return {"risk": risk.item(), "survival": curve, "median_days": median}
+
+
 class SlideModel(PrivateByDefault, PreTrainedModel):
     """A slide is encoded once, by `encode_slides`, and `answer` reads that result for any number of questions."""
 

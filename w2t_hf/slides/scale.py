@@ -45,13 +45,11 @@ def given_scales(slide_mpp: str | Path | float | None, slides: Mapping[str, Path
         return {}
     if isinstance(slide_mpp, int | float) or not Path(slide_mpp).suffix[1:].isalpha():
         return dict.fromkeys(slides, parse_mpp(str(slide_mpp)))
+    from w2t_hf.patients import SLIDE_COLUMNS
     from w2t_hf.tables import find_column, read_table
 
     table = read_table(Path(slide_mpp))
-    columns = [
-        find_column(table, "slide", "slide_id", "wsi", "file", "filename"),
-        find_column(table, "mpp", "slide_mpp"),
-    ]
+    columns = [find_column(table, *SLIDE_COLUMNS), find_column(table, "mpp", "slide_mpp")]
     if None in columns:
         raise ValueError(f"{slide_mpp} needs the columns slide and mpp. Its columns are: {', '.join(table)}.")
     listed: dict[str, float] = {}
