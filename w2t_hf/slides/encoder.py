@@ -2,6 +2,7 @@
 
 import os
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,12 @@ class Encoder:
 
         self.spec, self.device, half = spec, device, _half_precision(device)
         network.requires_grad_(False)
-        self._int8 = None if half else int8_copy(network)
-        # The faster precision that this network has on this hardware, if any.
-        self.reduced = "int8" if self._int8 else half
+        int8 = None if half else int8_copy(network)
         self.network = speed_up(network, cls_only=spec.pooling == "cls", float32_cpu=not half).to(device)
+        int16 = None if half or int8 else _int16_copy(self.network)
+        self._integer_network = int8 or int16
+        # The faster precision that this network has on this hardware, if any.
+        self.reduced = "int8" if int8 else "int16" if int16 else half
         steps = spec.preprocessing
         self._mean, self._std = (255 * torch.tensor(v, device=device).view(3, 1, 1) for v in (steps.mean, steps.std))
         # On a CPU, small batches keep each layer's output in the cache.
@@ -45,10 +48,10 @@ class Encoder:
     @torch.no_grad()
     def __call__(self, pixels: torch.Tensor, precision: str = FLOAT32) -> torch.Tensor:
         inputs = pixels.to(self.device, non_blocking=True).float().sub_(self._mean).div_(self._std)
-        if self._int8 and precision == "int8":
-            return self._int8(inputs)
         if precision == FLOAT32:
             return self.network(inputs).cpu()
+        if self._integer_network:
+            return self._integer_network(inputs)
         with torch.autocast(self.device.type, getattr(torch, precision)):
             features = self.network(inputs).float().cpu()
         return features if features.isfinite().all() else self(pixels)
@@ -75,3 +78,12 @@ def _half_precision(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "float16"
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else None
+
+
+def _int16_copy(network: torch.nn.Module) -> torch.nn.Module | None:
+    # The kernels are shaped for AVX2's registers, and Halide has no wheel for the newest Pythons.
+    if torch.backends.cpu.get_cpu_capability() != "AVX2" or not find_spec("halide"):
+        return None
+    from w2t_hf.slides.int16 import int16_copy
+
+    return int16_copy(network)

@@ -28,7 +28,7 @@ def speed_up(network: nn.Module, *, cls_only: bool, float32_cpu: bool) -> nn.Mod
         if _is_plain_residual(module):
             network.set_submodule(name, _Residual(module, fuse))
         elif type(module) is VisionTransformer and _reads_cls_only(module, cls_only):
-            module.blocks[-1] = _ClsBlock(module.blocks[-1])
+            module.blocks[-1] = ClsBlock(module.blocks[-1])
     return network
 
 
@@ -48,12 +48,16 @@ def _is_plain_residual(block: nn.Module) -> bool:
     return type(block) in (BasicBlock, Bottleneck) and all(type(part) in plain for part in list(block.modules())[1:])
 
 
+def is_plain_attention(attention: nn.Module) -> bool:
+    parts = {name for name, part in attention.named_children() if type(part) not in (nn.Identity, nn.Dropout)}
+    return type(attention) is Attention and parts == {"qkv", "proj"}
+
+
 def _reads_cls_only(model: VisionTransformer, cls_only: bool) -> bool:
     last = model.blocks[-1]
-    if model.cls_token is None or type(last) is not Block or type(last.attn) is not Attention:
+    if model.cls_token is None or type(last) is not Block or not is_plain_attention(last.attn):
         return False
-    parts = {name for name, part in last.attn.named_children() if type(part) not in (nn.Identity, nn.Dropout)}
-    return parts == {"qkv", "proj"} and model.global_pool in (("token", "") if cls_only else ("token",))
+    return model.global_pool in (("token", "") if cls_only else ("token",))
 
 
 class _Conv(nn.Module):
@@ -108,7 +112,7 @@ def _suits_winograd(conv: nn.Conv2d) -> bool:
     return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.in_channels in WINOGRAD_CHANNELS
 
 
-class _ClsBlock(nn.Module):
+class ClsBlock(nn.Module):
     """A ViT's last block for the first token alone. With one query, no token needs its key or value worked out."""
 
     def __init__(self, block: Any) -> None:
