@@ -82,14 +82,15 @@ def test_speedups_change_no_feature(architecture, arguments, pooling, float32_cp
         assert (fast(pixels) - plain(pixels)).norm() < 1e-4 * plain(pixels).norm()
 
 
-@pytest.mark.parametrize(("error", "precision"), [(0.0, "bfloat16"), (1.0, "float32")])
+@pytest.mark.parametrize(("error", "precision"), [(0.0, "float16"), (1.0, "float32")])
 def test_reduced_precision_is_used_only_where_the_features_hold(drawn, tiny_encoder, error, precision):
     encoder = copy.copy(load_encoder(tiny_encoder))
 
     def network(pixels):
         return pixels.mean((2, 3)) + torch.is_autocast_enabled("cpu") * error * torch.tensor([9.0, -9.0, 0])
 
-    encoder.network, encoder.reduced, encoder.device = network, "bfloat16", torch.device("cpu")
+    encoder.network, encoder.reduced, encoder.device = network, "float16", torch.device("cpu")
+    encoder._integer_network = None
     assert fastest_precision(tile_slide(Slide(drawn / "s0.tif"), mpp=0.5, patch_size=64), encoder) == precision
 
 

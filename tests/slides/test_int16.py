@@ -10,11 +10,10 @@ pytest.importorskip("halide")
 
 from w2t_hf.bags import load_bag
 from w2t_hf.bags.formats import read_header
-from w2t_hf.slides import cohort, embed_slides, encoder
+from w2t_hf.slides import embed_slides
 from w2t_hf.slides.int16 import int16_copy
 from w2t_hf.slides.int16.attention import Int16Attention
 from w2t_hf.slides.int16.linear import Int16Linear
-from w2t_hf.slides.networks import load_network
 
 
 @pytest.fixture(autouse=True)
@@ -47,9 +46,9 @@ def test_the_largest_sums_do_not_overflow():
         assert error(Int16Linear(linear)(extremes), linear(extremes)) < 1e-3
 
 
-@pytest.mark.parametrize("sharpness", [0, 1, 4])
-def test_attention_holds_from_even_to_sharp(sharpness):
-    attention, tokens = Attention(64, num_heads=2, qkv_bias=True), sharpness * torch.randn(3, 37, 64)
+@pytest.mark.parametrize(("sharpness", "count"), [(0, 37), (1, 37), (4, 37), (1, 12), (1, 5)])
+def test_attention_holds_from_even_to_sharp(sharpness, count):
+    attention, tokens = Attention(64, num_heads=2, qkv_bias=True), sharpness * torch.randn(3, count, 64)
     assert error(Int16Attention(attention)(tokens), attention(tokens)) < 5e-3
 
 
@@ -70,11 +69,10 @@ def test_a_transformers_vit_is_copied_and_a_convolutional_network_is_not():
     assert int16_copy(timm.create_model("test_efficientnet", num_classes=0)) is None
 
 
-def test_an_avx2_cpu_embeds_real_tissue_in_int16(real_data, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoder, "_half_precision", lambda _: None)
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    dino = encoder.Encoder(*load_network("dino-vit-s"), torch.device("cpu"))
-    monkeypatch.setattr(cohort, "load_encoder", lambda *_, **__: dino)
+@pytest.mark.skipif(
+    "AVX" not in torch.backends.cpu.get_cpu_capability() or torch.cuda.is_available(), reason="not used"
+)
+def test_real_tissue_is_embedded_in_int16(real_data, tmp_path):
     slide, features = real_data / "slides/CMU-1-Small-Region.svs", {}
     for float32 in (False, True):
         embed_slides([slide], tmp_path, encoder="dino-vit-s", float32=float32, progress=False)

@@ -18,18 +18,18 @@ class Encoder:
     def __init__(self, network: torch.nn.Module, spec: EncoderSpec, device: torch.device) -> None:
         from w2t_hf.slides.speedups import int8_copy, speed_up
 
-        self.spec, self.device, half = spec, device, _half_precision(device)
+        self.spec, self.device, is_cpu = spec, device, device.type == "cpu"
         network.requires_grad_(False)
-        int8 = None if half else int8_copy(network)
-        self.network = speed_up(network, cls_only=spec.pooling == "cls", float32_cpu=not half).to(device)
-        int16 = None if half or int8 else _int16_copy(self.network)
+        int8 = int8_copy(network) if is_cpu else None
+        self.network = speed_up(network, cls_only=spec.pooling == "cls", float32_cpu=is_cpu).to(device)
+        int16 = _int16_copy(self.network) if is_cpu and not int8 else None
         self._integer_network = int8 or int16
-        # The faster precision that this network has on this hardware, if any.
-        self.reduced = "int8" if int8 else "int16" if int16 else half
+        # The faster precision that this network has here, if any. A CPU's bfloat16 is slower than these, and coarser.
+        self.reduced = "int8" if int8 else "int16" if int16 else None if is_cpu else "float16"
         steps = spec.preprocessing
         self._mean, self._std = (255 * torch.tensor(v, device=device).view(3, 1, 1) for v in (steps.mean, steps.std))
         # On a CPU, small batches keep each layer's output in the cache.
-        self.batch_size = max(1, (4 if device.type == "cpu" else 128) * 256**2 // max(steps.size, 256) ** 2)
+        self.batch_size = max(1, (4 if is_cpu else 128) * 256**2 // max(steps.size, 256) ** 2)
 
     def provenance(self, *, mpp: float, patch_size: int | None = None) -> Provenance:
         spec = self.spec
@@ -52,7 +52,7 @@ class Encoder:
             return self.network(inputs).cpu()
         if self._integer_network:
             return self._integer_network(inputs)
-        with torch.autocast(self.device.type, getattr(torch, precision)):
+        with torch.autocast(self.device.type, torch.float16):
             features = self.network(inputs).float().cpu()
         return features if features.isfinite().all() else self(pixels)
 
@@ -74,15 +74,9 @@ def _load(name: str, encoder_id: str, weights: Path | None) -> Encoder:
     return Encoder(*load_network(name, weights), device)
 
 
-def _half_precision(device: torch.device) -> str | None:
-    if device.type != "cpu":
-        return "float16"
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else None
-
-
 def _int16_copy(network: torch.nn.Module) -> torch.nn.Module | None:
-    # The kernels are shaped for AVX2's registers, and Halide has no wheel for the newest Pythons.
-    if torch.backends.cpu.get_cpu_capability() != "AVX2" or not find_spec("halide"):
+    # The kernels are shaped for x86's registers, and Halide has no wheel for the newest Pythons.
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not find_spec("halide"):
         return None
     from w2t_hf.slides.int16 import int16_copy
 

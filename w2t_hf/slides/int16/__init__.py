@@ -1,4 +1,4 @@
-"""Transformers in 16-bit integers, which AVX2 multiplies faster than float32. Torch has no kernels for them."""
+"""Transformers in 16-bit integers, which x86 multiplies faster than float32. Torch has no kernels for them."""
 
 from copy import deepcopy
 from typing import Any

@@ -29,6 +29,9 @@ class Int16Attention(nn.Module):
 
     def forward(self, tokens: Tensor, **_: object) -> Tensor:
         qkv = self.qkv(tokens).unflatten(2, (3, *self.heads)).contiguous()
+        if tokens.shape[1] < ROWS:
+            mixed = nn.functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
+            return self.proj(mixed.transpose(1, 2).flatten(2))
         mixed = torch.empty(*tokens.shape[:2], *self.heads)
         return self.proj(run(_attention, [qkv], mixed, *mixed.shape[1:]).flatten(2))
 

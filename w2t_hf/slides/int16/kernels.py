@@ -7,8 +7,8 @@ import halide as hl
 from torch import Tensor
 
 LARGEST = 32_767
-# A tile's sums fill 12 of AVX2's 16 registers.
-ROWS, COLUMNS = 6, 16
+# A tile's sums fill 12 registers.
+ROWS, COLUMNS = 12 if hl.get_jit_target_from_environment().has_feature(hl.TargetFeature.AVX512) else 6, 16
 # An operand's value, given a pair's number and 0 or 1 within it.
 Operand = Callable[[hl.Expr, hl.Expr], hl.Expr]
 

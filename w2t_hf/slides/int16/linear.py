@@ -26,7 +26,7 @@ from w2t_hf.slides.int16.kernels import (
 # The scheme adds pairs of values before it multiplies.
 LENGTH = LARGEST // 2
 # These many rows of inputs stay in the cache while all the weights pass by. For fewer, float32 is as fast.
-BLOCK = 8 * ROWS
+BLOCK = 48
 
 
 class Int16Linear(nn.Module):
