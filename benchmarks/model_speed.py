@@ -1,6 +1,6 @@
 """Times W2T with random weights on 1,024-wide features, on the GPU if there is one. Each case has its own process.
 
-python benchmarks/model_speed.py [CASE...]
+python benchmarks/model_speed.py [--float32] [CASE...]
 """
 
 import argparse
@@ -18,6 +18,7 @@ from training.tokenization import train_tokenizer
 from w2t_hf.checkpoint import Checkpoint
 from w2t_hf.models import W2TModel, W2TProcessor
 from w2t_hf.models.configuration_w2t import W2TConfig
+from w2t_hf.models.cpu_attention import has_bfloat16
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 QUESTIONS = [f"what is the result of {subject} in the slide?" for subject in "abcdefghi"]
@@ -40,6 +41,7 @@ def build(preset):
         vocab_size=1536,
         **sizes,
     )
+    config.encoder_config.bfloat16 = not OPTIONS.float32
     model = W2TModel(config).to(DEVICE)
     model.generation_config.update(num_beams=3, min_new_tokens=ANSWER_TOKENS, max_new_tokens=ANSWER_TOKENS)
     return Checkpoint(model, W2TProcessor(tokenizer, tokenizer))
@@ -119,7 +121,9 @@ def measure(name):
     on_device = (
         "" if DEVICE.type == "cpu" else f", {torch.accelerator.max_memory_allocated() / 2**30:.2f} GB on {DEVICE}"
     )
-    square = torch.randn(2048, 2048, device=DEVICE)
+    # Of these cases, only the paper's encoder uses bfloat16.
+    is_reduced = has_bfloat16(DEVICE) and not OPTIONS.float32 and name.startswith("paper") and "follow-up" not in name
+    square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16 if is_reduced else torch.float32)
     rate = 2 * 2048**3 / seconds(lambda: square @ square)
     share = operations(work) / elapsed / rate
     print(f"{name:22} {elapsed:7.3f} s, {peak:.2f} GB{on_device}, {share:.0%} of {rate / 1e9:.0f} GFLOP/s")
@@ -128,8 +132,10 @@ def measure(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    if len(names := parser.parse_args().cases or list(CASES)) == 1:
+    parser.add_argument("--float32", action="store_true", help="forgo bfloat16")
+    OPTIONS = parser.parse_args()
+    if len(names := OPTIONS.cases or list(CASES)) == 1:
         measure(names[0])
     else:
         for name in names:
-            subprocess.run([sys.executable, __file__, name], check=True)
+            subprocess.run([sys.executable, __file__, name, *["--float32"] * OPTIONS.float32], check=True)

@@ -26,7 +26,8 @@ def processor():
 @pytest.fixture(scope="module")
 def model(processor):
     torch.manual_seed(0)
-    config = W2TConfig(encoder_config={"feature_dim": 12, **SIZES}, vocab_size=len(processor.tokenizer), **SIZES)
+    encoder = {"feature_dim": 12, "bfloat16": False, **SIZES}
+    config = W2TConfig(encoder_config=encoder, vocab_size=len(processor.tokenizer), **SIZES)
     model = W2TModel(config).eval()
     model.generation_config.max_new_tokens = 6
     return model

@@ -72,6 +72,7 @@ class Recipe(ABC):
             num_hidden_layers=settings["encoder_layers"],
             input_dropout=settings["input_dropout"],
             standardise=settings.get("standardise", True),
+            bfloat16=settings["bfloat16"],
             **sizes,
         )
         return {"encoder_config": encoder, "num_hidden_layers": settings["decoder_layers"], **sizes}

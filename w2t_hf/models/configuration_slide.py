@@ -23,6 +23,8 @@ class BagEncoderConfig(PreTrainedConfig):
     input_dropout: float = 0.5
     dropout: float = 0.1
     standardise: bool = False
+    # On a CPU that has bfloat16, the self-attention layers multiply in it for large bags.
+    bfloat16: bool = True
 
 
 class SlideModelConfig(PrivateByDefault, PreTrainedConfig):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from .configuration_slide import BagEncoderConfig
+from .cpu_attention import LARGE_BAG, chunked_attention, has_bfloat16
 
 KeysValues = tuple[Tensor, Tensor]
 # Indexed by decoder layer, then by slide.
@@ -29,6 +30,13 @@ def sinusoids(start: int, length: int, like: Tensor) -> Tensor:
 def feed_forward(width: int, inner_width: int, dropout: float) -> nn.Sequential:
     layers = nn.LayerNorm(width), nn.Linear(width, inner_width), nn.ReLU(), nn.Dropout(dropout)
     return nn.Sequential(*layers, nn.Linear(inner_width, width), nn.Dropout(dropout))
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """From (1, heads, length, width) each, to (heads, length, width)."""
+    if queries.is_cpu and torch.is_autocast_enabled("cpu") and queries.shape[2] >= LARGE_BAG:
+        return chunked_attention(queries[0], keys[0], values[0])
+    return scaled_dot_product_attention(queries, keys, values)[0]
 
 
 class Attention(nn.Module):
@@ -53,7 +61,7 @@ class Attention(nn.Module):
         """Let the first `counts[0]` states attend to the first slide, the next `counts[1]` to the second, and so on."""
         queries = self.by_slide(self.q_proj(normed), counts)
         mixed = [
-            scaled_dot_product_attention(query, *slide)[0].transpose(0, 1).flatten(1)
+            attend(query, *slide).transpose(0, 1).flatten(1)
             for query, slide, count in zip(queries, slides, counts, strict=True)
             if count
         ]
@@ -81,7 +89,7 @@ class BagEncoder(nn.Module):
     def __init__(self, config: BagEncoderConfig) -> None:
         super().__init__()
         width = config.hidden_size
-        self.standardise = config.standardise
+        self.config, self.standardise = config, config.standardise
         self.register_buffer("feature_mean", torch.zeros(config.feature_dim))
         self.register_buffer("feature_scale", torch.ones(config.feature_dim))
         self.projection = nn.Linear(config.feature_dim, width)
@@ -100,9 +108,20 @@ class BagEncoder(nn.Module):
     def forward(self, features: Tensor, bag_sizes: list[int]) -> Tensor:
         # In pieces, so that a large bag is never copied whole.
         patches = self.dropout(torch.cat([self.project(piece) for piece in features.split(4096)]))
+        may_reduce = self.layers and self.config.bfloat16 and has_bfloat16(patches.device)
+        if not may_reduce or max(bag_sizes) < LARGE_BAG:
+            return self.norm(self.mix(patches, bag_sizes))
+        # One by one, so that a slide's precision does not depend on its neighbours.
+        mixed = []
+        for bag in patches.split(bag_sizes):
+            with torch.autocast("cpu", torch.bfloat16, enabled=len(bag) >= LARGE_BAG):
+                mixed.append(self.mix(bag, [len(bag)]))
+        return self.norm(torch.cat(mixed))
+
+    def mix(self, patches: Tensor, bag_sizes: list[int]) -> Tensor:
         for layer in self.layers:
             patches = layer(patches, bag_sizes)
-        return self.norm(patches)
+        return patches
 
 
 @dataclass
