@@ -43,7 +43,7 @@ def _captioner(training: dict[str, Any], **model: Any) -> Preset:
             "hidden_size": 128,
             "intermediate_size": 256,
             "encoder_layers": 1,
-            "bfloat16": True,
+            "bfloat16": False,
             "decoder_layers": 2,
             "heads": 4,
             "dropout": 0.0,

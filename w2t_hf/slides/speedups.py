@@ -33,7 +33,7 @@ def speed_up(network: nn.Module, *, cls_only: bool, float32_cpu: bool) -> nn.Mod
 
 
 def int8_copy(network: nn.Module) -> nn.Module | None:
-    """Of a plain ResNet, for the CPU. In 8 bits, a ViT's features drift too far."""
+    """Of a plain ResNet, for the CPU. In 8 bits, a ViT's features drift too far, so it gets 16."""
     names = [name for name, module in network.named_modules() if _is_plain_residual(module)]
     if not (names and HAS_ONEDNN):
         return None
