@@ -57,7 +57,7 @@ def test_features_match_a_plain_timm_pass_over_openslides_pixels(real_data, writ
         assert torch.cosine_similarity(bag.features, expected).min() > (0.9999 if mpp == 0.5 else 0.999)
 
 
-@pytest.mark.parametrize("float32_cpu", [True, False])
+@pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize(
     ("architecture", "arguments", "pooling"),
     [
@@ -70,13 +70,13 @@ def test_features_match_a_plain_timm_pass_over_openslides_pixels(real_data, writ
         ("test_vit", {"img_size": 80, "qk_norm": True}, "own"),
     ],
 )
-def test_speedups_change_no_feature(architecture, arguments, pooling, float32_cpu):
+def test_speedups_change_no_feature(architecture, arguments, pooling, on_cpu):
     torch.manual_seed(0)
     plain = Pooled(timm.create_model(architecture, num_classes=0, **arguments), pooling).eval()
     for name, value in plain.state_dict().items():
         if value.ndim == 1 or "qkv" in name:
             value += 0.2 * torch.rand_like(value)
-    fast = speed_up(copy.deepcopy(plain), cls_only=pooling == "cls", float32_cpu=float32_cpu)
+    fast = speed_up(copy.deepcopy(plain), cls_only=pooling == "cls", on_cpu=on_cpu)
     for batch in (3, 1):
         pixels = torch.randn(batch, 3, 80, 80).contiguous(memory_format=torch.channels_last)
         assert (fast(pixels) - plain(pixels)).norm() < 1e-4 * plain(pixels).norm()

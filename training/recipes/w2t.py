@@ -31,7 +31,7 @@ class W2TRecipe(Recipe):
     def fit(self) -> tuple[Any, Any]:
         self.model, self.processor = self.build()
         self.model.to(self.args.device)
-        if self.model.readout is not None or self.model.encoder.standardise:
+        if self.model.readout is not None or self.model.encoder.config.standardise:
             statistics = self.read_bags(self.train_rows + self.validation_rows)
             mean, scale = statistics.patch_mean_and_scale()
             self.model.encoder.feature_mean.copy_(mean)

@@ -89,7 +89,7 @@ class BagEncoder(nn.Module):
     def __init__(self, config: BagEncoderConfig) -> None:
         super().__init__()
         width = config.hidden_size
-        self.config, self.standardise = config, config.standardise
+        self.config = config
         self.register_buffer("feature_mean", torch.zeros(config.feature_dim))
         self.register_buffer("feature_scale", torch.ones(config.feature_dim))
         self.projection = nn.Linear(config.feature_dim, width)
@@ -101,7 +101,7 @@ class BagEncoder(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def project(self, features: Tensor) -> Tensor:
-        if self.standardise:
+        if self.config.standardise:
             features = (features - self.feature_mean) / self.feature_scale
         return self.projection(features.to(self.feature_mean.dtype)).relu()
 

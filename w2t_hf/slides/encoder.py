@@ -21,7 +21,7 @@ class Encoder:
         self.spec, self.device, is_cpu = spec, device, device.type == "cpu"
         network.requires_grad_(False)
         int8 = int8_copy(network) if is_cpu else None
-        self.network = speed_up(network, cls_only=spec.pooling == "cls", float32_cpu=is_cpu).to(device)
+        self.network = speed_up(network, cls_only=spec.pooling == "cls", on_cpu=is_cpu).to(device)
         int16 = _int16_copy(self.network) if is_cpu and not int8 else None
         self._integer_network = int8 or int16
         # The faster precision that this network has here, if any. A CPU's bfloat16 is slower than these, and coarser.

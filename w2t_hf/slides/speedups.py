@@ -20,10 +20,10 @@ INT8_WIDTH = 128
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
-def speed_up(network: nn.Module, *, cls_only: bool, float32_cpu: bool) -> nn.Module:
+def speed_up(network: nn.Module, *, cls_only: bool, on_cpu: bool) -> nn.Module:
     """Rewrite `network`, for inference only. `cls_only` says that no token but the first is read from a ViT."""
     network = network.to(memory_format=torch.channels_last)
-    fuse = float32_cpu and HAS_ONEDNN
+    fuse = on_cpu and HAS_ONEDNN
     for name, module in list(network.named_modules()):
         if _is_plain_residual(module):
             network.set_submodule(name, _Residual(module, fuse))
