@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from w2t_hf.bags.encoder_table import IMAGENET_MEAN, IMAGENET_STD
 from w2t_hf.files import atomic_file, atomic_folder, claim_folder, write_json
+from w2t_hf.processes import wait_for_everyone
 from w2t_hf.slides import Slide, find_slides
 from w2t_hf.slides.inputs import Paths
 from w2t_hf.slides.scale import given_scales
@@ -156,6 +157,7 @@ def pretrain_encoder(
                 torch.save(state, partial)
     if accelerator.is_main_process:
         _save(teacher, settings, out, losses)
+    wait_for_everyone()
     return losses
 
 

@@ -1,5 +1,6 @@
 """Shares work among the processes of `accelerate launch`. A single process imports none of that."""
 
+import atexit
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -23,7 +24,18 @@ def _patient_group() -> Any:
     """The default group gives up after 30 minutes, and the main process alone may fit, score or upload for longer."""
     from torch import distributed
 
-    return distributed.new_group(backend="gloo", timeout=timedelta(days=14))
+    group = distributed.new_group(backend="gloo", timeout=timedelta(days=14))
+    atexit.register(_close_patient_group)
+    return group
+
+
+def _close_patient_group() -> None:
+    """Its threads end with its last reference. One that frees a tensor while Python shuts down aborts the process."""
+    from torch import distributed
+
+    if distributed.is_initialized():
+        distributed.destroy_process_group(_patient_group())
+    _patient_group.cache_clear()
 
 
 def rank() -> int:
