@@ -141,3 +141,16 @@ def test_a_huge_image_without_tiles_is_refused(tmp_path, tissue, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     with pytest.raises(ValueError, match="vips tiffsave"):
         Slide(tmp_path / "a.png")
+
+
+def test_a_closed_slide_frees_its_tile_table_without_a_garbage_collection(tmp_path, tissue):
+    path, tile = tmp_path / "many.tif", cv2.imencode(".jpg", tissue[:16, :16])[1].tobytes()
+    tifffile.imwrite(
+        path, iter([tile] * 200**2), shape=(3200, 3200, 3), dtype="uint8", tile=(16, 16), compression="jpeg"
+    )
+    tracemalloc.start()
+    with Slide(path) as slide:
+        while_open = tracemalloc.get_traced_memory()[0]
+    closed = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert closed < while_open / 10

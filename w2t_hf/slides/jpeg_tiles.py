@@ -57,6 +57,9 @@ class JpegTiles:
 
     def forget(self) -> None:
         self._tile.cache_clear()
+        # Megabytes on a large slide, which tifffile's cycles would hold until a rare full garbage collection.
+        self._page.dataoffsets = self._page.databytecounts = ()
+        del self._page.tags["TileOffsets"], self._page.tags["TileByteCounts"]
 
     def _decode(self, index: int, shrink: int) -> np.ndarray | None:
         if not self._page.databytecounts[index]:
@@ -82,6 +85,6 @@ class JpegPyramid:
                 self.levels.setdefault((page.imagewidth, page.imagelength), tiles)
 
     def close(self) -> None:
-        for level in self.levels.values():
-            level.forget()
+        while self.levels:
+            self.levels.popitem()[1].forget()
         self._file.close()
