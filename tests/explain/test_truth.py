@@ -57,6 +57,9 @@ def test_each_question_finds_its_own_planted_finding(demo, tmp_path, pattern):
     ],
 )
 def test_evidence_predicts_the_effect_of_making_a_patch_ordinary(model_of, bag, preset, question, choices):
+    if preset in ("paper", "transmil"):
+        # Their slopes turn quickly, and only patches this alike have one slope all the way to the average.
+        bag = replace(bag, features=torch.lerp(bag.features.mean(0), bag.features, 0.02))
     why = Explanation(Checkpoint.load(model_of(preset)), bag, question, choices=choices)
     heatmap, before = why.heatmap(), score_of(why, bag.features)
     if "survival" in why.answer:
@@ -66,6 +69,21 @@ def test_evidence_predicts_the_effect_of_making_a_patch_ordinary(model_of, bag, 
     mean = bag.features.mean(0)
     falls = [before - score_of(why, torch.lerp(bag.features, mean, 0.1 * one[:, None])) for one in torch.eye(12)]
     assert np.corrcoef(heatmap.scores, falls)[0, 1] > 0.8
+
+
+def test_patches_that_saturate_a_network_are_its_top_evidence(model_of):
+    checkpoint = Checkpoint.load(model_of("linear"))
+    for network in checkpoint.model.networks:
+        network.embed = torch.nn.Tanh()
+    standard = 0.1 * torch.randn(50, 16, generator=torch.Generator().manual_seed(0))
+    standard[:, 0] += torch.tensor([8] * 5 + [1] * 20 + [-2] * 25)
+    features = checkpoint.model.standardise.mean + checkpoint.model.standardise.scale * standard
+    scores, backwards = (
+        Explanation(checkpoint, Bag(rows, provenance=Provenance("planted")), MARKER).heatmap("Positive").scores
+        for rows in (features, features.flip(0))
+    )
+    assert scores[:5].min() > scores[5:25].max() and scores[5:25].min() > 0 > scores[25:].max()
+    np.testing.assert_allclose(backwards[::-1], scores, atol=1e-4)
 
 
 def test_the_other_of_two_options_has_the_opposite_map(model_of, bag):
