@@ -149,7 +149,7 @@ def test_a_closed_slide_frees_its_tile_table_without_a_garbage_collection(tmp_pa
         path, iter([tile] * 200**2), shape=(3200, 3200, 3), dtype="uint8", tile=(16, 16), compression="jpeg"
     )
     tracemalloc.start()
-    with Slide(path) as slide:
+    with Slide(path):
         while_open = tracemalloc.get_traced_memory()[0]
     closed = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()

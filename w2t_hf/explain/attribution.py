@@ -50,7 +50,7 @@ def _usual_slope(model: Any, score: Score, features: Tensor, mean: Tensor) -> Te
     """The mean gradient on slides of one patch, taken part of the way from the average to typical and odd patches."""
     by_oddness = torch.cat([(piece - mean).norm(dim=1) for piece in features.split(1024)]).argsort()
     ends = features[by_oddness[torch.linspace(0, len(features) - 1, PROBES).long()]]
-    slopes = []
+    slopes: list[Tensor] = []
     for end, share in zip(ends, cycle(SHARES_OF_THE_WAY)):
         probe = _leaf(mean.lerp(end, share)[None])
         slopes += torch.autograd.grad(score(model.encode_slides(probe, torch.tensor([1]))), probe)
