@@ -4,6 +4,7 @@ import typer
 
 from w2t_cli import captioning, datasets, flows, hub, inference, scoring, slides, viewer
 from w2t_cli.errors import plain_errors
+from w2t_cli.startup import spare_libraries_from_collection
 
 app = typer.Typer(
     help="Ask questions of whole-slide pathology images. Research use only.",
@@ -18,5 +19,6 @@ app.add_typer(datasets.app, name="dataset")
 
 
 def main() -> None:
+    spare_libraries_from_collection()
     with plain_errors():
         app(prog_name="w2t")
