@@ -54,6 +54,7 @@ def share_found(model, dataset, needles):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", default="default")
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--distance", type=float, nargs="+", default=[4, 6, 8], help="In standard deviations.")
     parser.add_argument("--tissues", type=int, nargs="+", default=[1, 6], help="Kinds of ordinary patch.")
@@ -63,6 +64,7 @@ def main():
     parser.add_argument("--telling-mean", action="store_true", help="Let the needles move the slide's mean.")
     arguments, flags = parser.parse_known_args()
     cohort = vars(arguments)
+    flags += ["--preset", cohort.pop("preset")]
     for tissues, distance in product(cohort.pop("tissues"), cohort.pop("distance")):
         with tempfile.TemporaryDirectory() as name:
             folder, dataset = Path(name), Path(name, "needles")
