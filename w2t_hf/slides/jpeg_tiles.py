@@ -59,7 +59,7 @@ class JpegTiles:
         self._tile.cache_clear()
         # Megabytes on a large slide, which tifffile's cycles would hold until a rare full garbage collection.
         self._page.dataoffsets = self._page.databytecounts = ()
-        del self._page.tags["TileOffsets"], self._page.tags["TileByteCounts"]
+        self._page.tags = tifffile.TiffTags()
 
     def _decode(self, index: int, shrink: int) -> np.ndarray | None:
         if not self._page.databytecounts[index]:
