@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from w2t_hf.processes import is_main
+
 app = typer.Typer()
 
 Slides = Annotated[list[Path], Argument(help="Slide files, or folders of them.")]
@@ -33,7 +35,6 @@ def embed(
     float32: Annotated[bool, Option("--float32", help="Never use reduced precision, which is faster.")] = False,
 ) -> None:
     """Turn slides into bags of patch features."""
-    from w2t_hf.processes import is_main
     from w2t_hf.slides import embed_slides
 
     summary = embed_slides(
@@ -84,4 +85,6 @@ def pretrain_encoder(
         seed=seed,
     )
     losses = dino.pretrain_encoder(slides, out, settings, slide_mpp=slide_mpp, workers=workers)
-    print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. Use it: w2t embed SLIDES --encoder {out} --out DIR")
+    if is_main():
+        use = f"w2t embed SLIDES --encoder {out} --out DIR"
+        print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. Use it: {use}")
