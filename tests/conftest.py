@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,17 @@ def w2t(monkeypatch, capsys):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    """Gives a function, so that the port is chosen just before a launch takes it."""
+
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            return str(free.getsockname()[1])
+
+    return find
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """A process that has shared work ends with status 0, however late its collectives' threads get to run."""
 
 import os
-import socket
 import subprocess
 import sys
 
@@ -30,9 +29,8 @@ processes.wait_for_everyone()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
-def test_the_threads_of_the_last_collective_end_before_python_does():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+def test_the_threads_of_the_last_collective_end_before_python_does(free_port):
+    port = free_port()
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": ""}
     shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     ranks = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]

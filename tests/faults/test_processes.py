@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,10 +16,9 @@ PRESETS = pytest.mark.parametrize("preset", ["default", "clam-sb"])
 
 
 @pytest.fixture(scope="module")
-def launches(shared_folder, small):
+def launches(shared_folder, small, free_port):
     def launch(folder):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
         # Its own HF_HOME, so that the user's accelerate configuration plays no part.
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HF_HOME": str(folder / "home"), "OMP_WAIT_POLICY": "passive"}

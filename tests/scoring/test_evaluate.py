@@ -1,6 +1,5 @@
 import json
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -112,10 +111,11 @@ print(json.dumps([answer_rows(reader, data, data.rows("test")[:-5], full=True), 
 """
 
 
-def test_two_processes_share_an_odd_number_of_patients_and_answer_each_question_once(reader, cohort, monkeypatch):
+def test_two_processes_share_an_odd_number_of_patients_and_answer_each_question_once(
+    reader, cohort, monkeypatch, free_port
+):
     alone = answer_rows(reader, cohort, cohort.rows("test")[:-5], full=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     settings = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": ""}
     command, workers = [sys.executable, "-c", WORKER, Path(__file__).with_name("conftest.py"), cohort.root], []
     for rank in range(2):

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -122,10 +121,9 @@ def test_a_killed_run_leaves_whole_bags_and_goes_on(embed, drawn, tiny_encoder, 
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_accelerate_shares_the_slides_and_one_failure_stops_no_process(drawn, tiny_encoder, tmp_path):
+def test_accelerate_shares_the_slides_and_one_failure_stops_no_process(drawn, tiny_encoder, tmp_path, free_port):
     (tmp_path / "bad.svs").touch()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = free_port()
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
     command = [
